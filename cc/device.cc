@@ -1,0 +1,100 @@
+#include "device.h"
+
+#include <limits>
+
+#include "errors.h"
+#include "libraries.h"
+#include "once_cache.h"
+
+// The extra expansion lets cuda.h rename a function first (cuMemAlloc is cuMemAlloc_v2).
+#define NAME_OF(function) #function
+#define LOADED(library, function)                                                                  \
+  [] {                                                                                             \
+    static auto* symbol = Symbol<decltype(function)>(Libraries::Get().library, NAME_OF(function)); \
+    return symbol;                                                                                 \
+  }()
+#define CALL(library, function, ...) Check(LOADED(library, function)(__VA_ARGS__), #function)
+
+namespace cudnn_jax {
+namespace {
+
+void Check(CUresult status, const char* call) {
+  if (status == CUDA_SUCCESS) return;
+  const char* reason = nullptr;
+  LOADED(driver, cuGetErrorString)(status, &reason);
+  throw std::runtime_error(
+      Concat(call, " failed: ", reason ? reason : "CUDA error", " (", status, ")"));
+}
+
+void Check(cudnnStatus_t status, const char* call) {
+  if (status == CUDNN_STATUS_SUCCESS) return;
+  throw std::runtime_error(Concat(call, " failed: ", LOADED(cudnn, cudnnGetErrorString)(status)));
+}
+
+cudnnHandle_t CreateHandle() {
+  cudnnHandle_t handle;
+  CALL(cudnn, cudnnCreate, &handle);
+  return handle;
+}
+
+}  // namespace
+
+Device& Device::Get(int ordinal) {
+  static auto* devices = new OnceCache<int, Device>(std::numeric_limits<size_t>::max());
+  return *devices->Get(ordinal, [&] { return std::shared_ptr<Device>(new Device(ordinal)); });
+}
+
+Device::Device(int ordinal) : ordinal_(ordinal) {
+  CUdevice device;
+  char name[256];
+  int multiprocessors;
+  CALL(driver, cuInit, 0);
+  CALL(driver, cuDeviceGet, &device, ordinal);
+  CALL(driver, cuDeviceGetName, name, sizeof name, device);
+  CALL(driver, cuDeviceGetAttribute, &multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+       device);
+  CALL(driver, cuDevicePrimaryCtxRetain, &context_, device);
+  const Libraries& libraries = Libraries::Get();
+  platform_ = Concat(name, " (", multiprocessors, " SMs), cuDNN ", libraries.cudnn_version,
+                     ", CUDA ", libraries.cuda_major);
+  const auto active = Activate();
+  launch_handle_ = CreateHandle();
+}
+
+std::shared_ptr<void> Device::Activate() const {
+  CALL(driver, cuCtxPushCurrent, context_);
+  return {context_, [pop = LOADED(driver, cuCtxPopCurrent)](CUcontext popped) { pop(&popped); }};
+}
+
+std::shared_ptr<cudnnContext> Device::LeaseHandle() {
+  cudnnHandle_t handle = nullptr;
+  if (std::lock_guard lock(pool_mutex_); !idle_handles_.empty()) {
+    handle = idle_handles_.back();
+    idle_handles_.pop_back();
+  }
+  return {handle ? handle : CreateHandle(), [this](cudnnHandle_t returned) {
+            std::lock_guard lock(pool_mutex_);
+            idle_handles_.push_back(returned);
+          }};
+}
+
+void Device::BindLaunchHandle(CUstream stream) {
+  CALL(cudnn, cudnnSetStream, launch_handle_, stream);
+}
+
+std::shared_ptr<void> Device::AllocateFilled(size_t count, int32_t value) const {
+  CUdeviceptr address;
+  CALL(driver, cuMemAlloc, &address, count * sizeof value);
+  std::shared_ptr<void> memory(
+      reinterpret_cast<void*>(address),
+      [address, free = LOADED(driver, cuMemFree)](void*) { free(address); });
+  CALL(driver, cuMemsetD32Async, address, value, count, CU_STREAM_PER_THREAD);
+  CALL(driver, cuStreamSynchronize, CU_STREAM_PER_THREAD);
+  return memory;
+}
+
+void Device::ZeroAsync(void* memory, size_t bytes, CUstream stream) {
+  CALL(driver, cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(memory), 0, bytes, stream);
+}
+
+}  // namespace cudnn_jax

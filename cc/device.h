@@ -1,0 +1,55 @@
+// One GPU: its context, its cuDNN handles, and the few driver calls that plans need.
+#pragma once
+
+#include <cuda.h>
+#include <cudnn.h>
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+namespace cudnn_jax {
+
+class Device {
+ public:
+  // Devices live until the process ends.
+  static Device& Get(int ordinal);
+
+  int ordinal() const { return ordinal_; }
+
+  // What an engine id and a serialized plan depend on: the GPU and the library versions.
+  const std::string& platform() const { return platform_; }
+
+  // Makes this device current on the calling thread while the result lives.
+  [[nodiscard]] std::shared_ptr<void> Activate() const;
+
+  // Lends a handle for planning. Plans may refer to it later, so it is never destroyed.
+  std::shared_ptr<cudnnContext> LeaseHandle();
+
+  // Calls `launch(handle)` with the handle bound to `stream`. Neither a handle nor a plan may
+  // serve two threads at once; a launch only enqueues, so one lock per device covers both.
+  template <typename Launch>
+  void WithStream(CUstream stream, Launch launch) {
+    std::lock_guard lock(launch_mutex_);
+    BindLaunchHandle(stream);
+    launch(launch_handle_);
+  }
+
+  std::shared_ptr<void> AllocateFilled(size_t count, int32_t value) const;
+  static void ZeroAsync(void* memory, size_t bytes, CUstream stream);
+
+ private:
+  explicit Device(int ordinal);
+  void BindLaunchHandle(CUstream stream);
+
+  int ordinal_;
+  CUcontext context_ = nullptr;
+  std::string platform_;
+  std::mutex launch_mutex_;
+  cudnnHandle_t launch_handle_ = nullptr;  // Made ahead: a launch may run under capture.
+  std::mutex pool_mutex_;
+  std::vector<cudnnHandle_t> idle_handles_;
+};
+
+}  // namespace cudnn_jax

@@ -1,0 +1,72 @@
+// What Python sees of the runtime. python/cudnn_jax/_runtime/_extension.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "cudnn_graph.h"
+#include "errors.h"
+#include "handlers.h"
+#include "libraries.h"
+#include "plan.h"
+
+namespace nb = nanobind;
+using namespace cudnn_jax;
+
+namespace {
+
+nb::dict Stages(XLA_FFI_Handler* execute) {
+  nb::dict stages;
+  stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(Instantiate));
+  stages["initialize"] = nb::capsule(reinterpret_cast<void*>(Initialize));
+  stages["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
+  return stages;
+}
+
+}  // namespace
+
+NB_MODULE(_extension, module) {
+  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+  nb::exception<BadStep>(module, "BadStep", PyExc_ValueError);
+  nb::exception<Refusal>(module, "Refusal");
+  nb::exception<LibraryError>(module, "LibraryError", PyExc_OSError);
+
+  module.def("capturable_stages", [] { return Stages(Execute); });
+  module.def("scratch_stages", [] { return Stages(ExecuteWithScratch); });
+  module.def("state_type", [] {
+    nb::dict type;
+    type["type_id"] = nb::capsule(CallSiteTypeId());
+    type["type_info"] = nb::capsule(CallSiteTypeInfo());
+    return type;
+  });
+
+  module.def("set_library_folders", SetLibraryFolders);
+  module.def("set_plan_folder", SetPlanFolder);
+  module.def("library_paths", [] { return Libraries::Get().paths; }, WithoutGil());
+  module.def("platform", [](int device) { return Device::Get(device).platform(); }, WithoutGil());
+
+  module.def(
+      "plan",
+      [](const std::string& step, int device) {
+        const PlanChoice choice = ChoosePlan(Device::Get(device), Step::Parse(step));
+        return std::tuple(choice.engine.Text(), choice.plan->workspace_bytes());
+      },
+      WithoutGil());
+  module.def(
+      "supporting_engines",
+      [](const std::string& step, const std::string& device_properties) {
+        std::vector<std::string> engines;
+        for (const Engine& engine : SupportingEngines(Step::Parse(step), device_properties)) {
+          engines.push_back(engine.Text());
+        }
+        return engines;
+      },
+      WithoutGil());
+  module.def("cache_info", [] {
+    const CacheInfo info = GetCacheInfo();
+    return std::tuple(info.built, info.loaded, info.hits, info.evictions, info.size,
+                      info.build_seconds);
+  });
+}

@@ -1,0 +1,196 @@
+#include "step.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <limits>
+#include <set>
+
+#include "cudnn_frontend/thirdparty/nlohmann/json.hpp"
+#include "errors.h"
+
+namespace cudnn_jax {
+namespace {
+
+using nlohmann::json;
+
+constexpr size_t kMaxTextBytes = 1 << 20;
+constexpr int kMaxDepth = 8;
+constexpr size_t kMaxRank = 8;
+constexpr int64_t kMaxConstantCount = 1 << 24;
+constexpr int64_t kMaxInteger = std::numeric_limits<int64_t>::max();
+
+template <typename... Parts>
+void Require(bool condition, const Parts&... problem) {
+  if (!condition) throw BadStep(Concat("damaged step description: ", problem...));
+}
+
+// Runs `read` on the parsed text, and turns the JSON library's errors into ours.
+template <typename Read>
+auto ReadJson(std::string_view text, Read read) {
+  Require(text.size() <= kMaxTextBytes, "longer than ", kMaxTextBytes, " bytes");
+  try {
+    return read(json::parse(text, [](int depth, json::parse_event_t, json&) {
+      Require(depth <= kMaxDepth, "nested too deeply");
+      return true;
+    }));
+  } catch (const json::exception& error) {
+    throw BadStep(Concat("damaged step description: ", error.what()));
+  }
+}
+
+// An unknown field might change the result, so it is never skipped.
+void RequireFields(const json& object, std::initializer_list<std::string_view> fields) {
+  for (const auto& [key, value] : object.get_ref<const json::object_t&>()) {
+    Require(std::find(fields.begin(), fields.end(), key) != fields.end(), "unknown field '", key,
+            "'");
+  }
+}
+
+const json::array_t& List(const json& object, const char* field) {
+  return object.at(field).get_ref<const json::array_t&>();
+}
+
+int64_t Integer(const json& value, int64_t low = 0, int64_t high = kMaxInteger) {
+  Require(value.is_number_integer(), "expected an integer, got ", value.type_name());
+  const bool wraps = value.is_number_unsigned() && value.get<uint64_t>() > uint64_t{kMaxInteger};
+  const auto number = value.get<int64_t>();
+  Require(!wraps && low <= number && number <= high, value, " is out of range");
+  return number;
+}
+
+int64_t ElementBytes(const std::string& dtype) {
+  if (dtype == "bfloat16" || dtype == "float16") return 2;
+  Require(dtype == "float32" || dtype == "int32", "unknown dtype '", dtype, "'");
+  return 4;
+}
+
+int64_t SpannedBytes(const Tensor& tensor) {
+  int64_t span = 1;
+  bool overflows = false;
+  for (size_t axis = 0; axis < tensor.dims.size(); ++axis) {
+    int64_t reach;
+    overflows |= __builtin_mul_overflow(tensor.dims[axis] - 1, tensor.strides[axis], &reach);
+    overflows |= __builtin_add_overflow(span, reach, &span);
+  }
+  overflows |= __builtin_mul_overflow(span, ElementBytes(tensor.dtype), &span);
+  Require(!overflows, "the size of tensor '", tensor.name, "' overflows");
+  return span;
+}
+
+Tensor ReadTensor(const json& entry) {
+  RequireFields(entry, {"name", "dtype", "dims", "strides"});
+  Tensor tensor{entry.at("name"), entry.at("dtype"), {}, {}};
+  for (const json& dim : List(entry, "dims")) tensor.dims.push_back(Integer(dim, 1));
+  for (const json& stride : List(entry, "strides")) tensor.strides.push_back(Integer(stride));
+  const size_t rank = tensor.dims.size();
+  Require(0 < rank && rank <= kMaxRank && rank == tensor.strides.size(), "tensor '", tensor.name,
+          "' needs 1 to ", kMaxRank, " dims, and as many strides");
+  return tensor;
+}
+
+Node ReadNode(const json& entry) {
+  RequireFields(entry, {"kind", "inputs", "outputs", "attributes"});
+  Node node{entry.at("kind"), entry.at("inputs"), entry.at("outputs"), {}};
+  for (const auto& [name, value] : entry.at("attributes").get_ref<const json::object_t&>()) {
+    if (value.is_boolean()) {
+      node.attributes[name] = value.get<bool>();
+    } else if (value.is_number_float()) {
+      node.attributes[name] = value.get<double>();
+    } else {
+      node.attributes[name] = Integer(value, -kMaxInteger);
+    }
+  }
+  return node;
+}
+
+void BindTensorsToBuffers(Step& step) {
+  std::map<std::string, std::pair<size_t, int64_t>> slots;
+  const auto add = [&](const std::string& name, int64_t bytes) {
+    Require(slots.try_emplace(name, slots.size(), bytes).second, "two buffers named '", name, "'");
+  };
+  for (const Buffer& operand : step.operands) add(operand.name, operand.bytes);
+  for (const Buffer& result : step.results) add(result.name, result.bytes);
+  for (const Constant& constant : step.constants) add(constant.name, constant.count * 4);
+
+  for (Tensor& tensor : step.tensors) {
+    const auto found = slots.extract(tensor.name);
+    Require(!found.empty(), "tensor '", tensor.name, "' has no buffer of its own");
+    const auto [slot, bytes] = found.mapped();
+    Require(SpannedBytes(tensor) <= bytes, "tensor '", tensor.name, "' overruns its buffer");
+    tensor.slot = slot;
+  }
+  Require(slots.empty(), "a buffer has no tensor");
+}
+
+// Nodes read only what exists by then, and write each result exactly once.
+void CheckDataFlow(const Step& step) {
+  std::set<std::string> readable, unwritten;
+  for (const Buffer& operand : step.operands) readable.insert(operand.name);
+  for (const Constant& constant : step.constants) readable.insert(constant.name);
+  for (const Buffer& result : step.results) unwritten.insert(result.name);
+  for (const Node& node : step.nodes) {
+    for (const auto& [port, name] : node.inputs) {
+      Require(readable.count(name), "node '", node.kind, "' reads the unknown tensor '", name, "'");
+    }
+    for (const auto& [port, name] : node.outputs) {
+      Require(unwritten.erase(name), "node '", node.kind, "' may not write '", name, "'");
+      readable.insert(name);
+    }
+  }
+  Require(!step.nodes.empty() && unwritten.empty(), "a result is never written");
+}
+
+Step ReadStep(const json& root) {
+  const int64_t format = Integer(root.at("format"), 1);
+  if (format > kStepFormat) {
+    throw BadStep(Concat("this program holds a step of format ", format,
+                         ", and this cudnn-jax reads formats up to ", kStepFormat,
+                         ". Upgrade cudnn-jax, or export the program again with this version."));
+  }
+  RequireFields(root, {"format", "operands", "results", "constants", "tensors", "nodes"});
+  Step step;
+  for (const json& entry : List(root, "operands")) {
+    RequireFields(entry, {"name", "bytes"});
+    step.operands.push_back({entry.at("name"), Integer(entry.at("bytes"), 1)});
+  }
+  for (const json& entry : List(root, "results")) {
+    RequireFields(entry, {"name", "bytes", "zeroed"});
+    step.results.push_back({entry.at("name"), Integer(entry.at("bytes"), 1), entry.at("zeroed")});
+  }
+  for (const json& entry : List(root, "constants")) {
+    RequireFields(entry, {"name", "count", "value"});
+    step.constants.push_back(
+        {entry.at("name"), Integer(entry.at("count"), 1, kMaxConstantCount),
+         static_cast<int32_t>(Integer(entry.at("value"), INT32_MIN, INT32_MAX))});
+  }
+  for (const json& entry : List(root, "tensors")) step.tensors.push_back(ReadTensor(entry));
+  for (const json& entry : List(root, "nodes")) step.nodes.push_back(ReadNode(entry));
+  BindTensorsToBuffers(step);
+  CheckDataFlow(step);
+  return step;
+}
+
+}  // namespace
+
+Step Step::Parse(std::string_view text) {
+  Step step = ReadJson(text, ReadStep);
+  step.text = text;
+  return step;
+}
+
+Engine Engine::Parse(std::string_view text) {
+  return ReadJson(text, [](const json& root) {
+    RequireFields(root, {"platform", "id", "knobs"});
+    Engine engine{root.at("platform"), Integer(root.at("id"), 0, INT32_MAX), {}};
+    for (const json& knob : List(root, "knobs")) {
+      engine.knobs.emplace_back(Integer(knob.at(0), 0, 1023), Integer(knob.at(1), -kMaxInteger));
+    }
+    return engine;
+  });
+}
+
+std::string Engine::Text() const {
+  return json{{"platform", platform}, {"id", id}, {"knobs", knobs}}.dump();
+}
+
+}  // namespace cudnn_jax

@@ -1,0 +1,69 @@
+// A step as plain data. python/cudnn_jax/_runtime/step.py writes this format.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+namespace cudnn_jax {
+
+inline constexpr int64_t kStepFormat = 1;
+
+struct Buffer {
+  std::string name;
+  int64_t bytes = 0;
+  bool zeroed = false;  // Results only: cleared before every launch.
+};
+
+// Device memory that the plan owns: `count` copies of one int32.
+struct Constant {
+  std::string name;
+  int64_t count = 0;
+  int32_t value = 0;
+};
+
+// A strided view of the buffer or constant with the same name.
+struct Tensor {
+  std::string name;
+  std::string dtype;
+  std::vector<int64_t> dims;
+  std::vector<int64_t> strides;
+  size_t slot = 0;  // Index among the operands, then results, then constants.
+};
+
+using Attribute = std::variant<bool, int64_t, double>;
+
+struct Node {
+  std::string kind;
+  std::map<std::string, std::string> inputs;   // Port to tensor name.
+  std::map<std::string, std::string> outputs;  // Port to tensor name.
+  std::map<std::string, Attribute> attributes;
+};
+
+struct Step {
+  std::string text;  // The description it was read from, which is its identity.
+  std::vector<Buffer> operands;
+  std::vector<Buffer> results;
+  std::vector<Constant> constants;
+  std::vector<Tensor> tensors;
+  std::vector<Node> nodes;
+
+  // Throws BadStep unless every tensor lies inside its buffer.
+  static Step Parse(std::string_view text);
+};
+
+// One way to run a step. Ids and knobs mean nothing on another `platform`.
+struct Engine {
+  std::string platform;
+  int64_t id = 0;
+  std::vector<std::pair<int64_t, int64_t>> knobs;
+
+  static Engine Parse(std::string_view text);
+  std::string Text() const;
+};
+
+}  // namespace cudnn_jax

@@ -1,0 +1,1 @@
+"""Steps, and the extension that plans and launches them. Nothing here imports JAX."""
