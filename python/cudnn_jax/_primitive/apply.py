@@ -1,0 +1,114 @@
+"""What an op's public functions call, once they have checked their arguments."""
+
+import functools
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name as name_for_remat
+from jax.custom_derivatives import SymbolicZero
+
+from cudnn_jax._primitive import config, sharding
+from cudnn_jax._primitive.declaration import Arrays, Call, Op, cotangent, primal
+from cudnn_jax._primitive.explain import record
+from cudnn_jax._primitive.primitives import bind
+
+
+def forward(
+    op: Op,
+    inputs: Mapping[str, jax.Array | None],
+    options: Hashable,
+    *,
+    implementation: config.Implementation | None,
+    return_residual: bool,
+    checkpoint_name: str,
+) -> Arrays:
+    """The op's outputs, differentiable. Inputs that are None are absent."""
+    arrays = _present(inputs)
+    results = tuple(name for name in op.outputs if return_residual or name not in op.residuals)
+    settings = config.current(implementation)
+    call = Call(op, "forward", options, settings, op.in_order(arrays), results)
+    return _forward(call, checkpoint_name, arrays)
+
+
+def backward(
+    op: Op,
+    operands: Mapping[str, jax.Array | None],
+    options: Hashable,
+    *,
+    implementation: config.Implementation | None,
+) -> Arrays:
+    """The gradient of each floating-point input, under the input's name."""
+    arrays = _present(operands)
+    results = tuple(
+        cotangent(name)
+        for name in op.inputs
+        if name in arrays and jnp.issubdtype(arrays[name].dtype, jnp.floating)
+    )
+    settings = config.current(implementation)
+    return _backward(Call(op, "backward", options, settings, op.in_order(arrays), results), arrays)
+
+
+def _present(arrays: Mapping[str, jax.Array | None]) -> Arrays:
+    return {name: x for name, x in arrays.items() if x is not None}
+
+
+def _run(call: Call, arrays: Arrays) -> Arrays:
+    operands = [arrays[name] for name in call.operands]
+    if call.settings.implementation == "xla":
+        record(call, operands, "xla", {})
+        results = sharding.define_on_any_mesh(call, *sharding.align(call, operands))
+    else:
+        results = bind(call, operands)
+    return dict(zip(call.results, results, strict=True))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _forward(call: Call, checkpoint_name: str, arrays: Arrays) -> Arrays:
+    if call.settings.implementation == "xla":
+        return name_for_remat(_run(call, arrays), checkpoint_name)
+    aligned = sharding.align(call, [arrays[name] for name in call.operands])
+    return _differentiable(call, checkpoint_name, call.named(aligned))
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _backward(call: Call, arrays: Arrays) -> Arrays:
+    return {
+        primal(name): sharding.as_gradient_of(arrays[primal(name)], gradient)
+        for name, gradient in _run(call, arrays).items()
+    }
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _differentiable(call: Call, checkpoint_name: str, inputs: Arrays) -> Arrays:
+    return name_for_remat(_run(call, inputs), checkpoint_name)
+
+
+def _vjp_forward(call: Call, checkpoint_name: str, primals: dict[str, Any]) -> tuple[Arrays, Any]:
+    inputs = {name: x.value for name, x in primals.items()}
+    outputs = _run(call.replace(results=tuple(call.op.outputs)), inputs)
+    outputs = name_for_remat(outputs, checkpoint_name)
+    # A dict of Nones has no leaves, so it reaches the backward rule as static structure.
+    wanted = {cotangent(name): None for name, x in primals.items() if x.perturbed}
+    return {name: outputs[name] for name in call.results}, (inputs | outputs, wanted)
+
+
+def _vjp_backward(call: Call, _: str, saved: Any, cotangents: dict[str, Any]) -> tuple[Any]:
+    op = call.op
+    arrays, wanted = dict(saved[0]), saved[1]
+    for name, x in cotangents.items():
+        if not isinstance(x, SymbolicZero):
+            arrays[cotangent(name)] = x
+        elif name not in op.residuals:
+            arrays[cotangent(name)] = jnp.zeros_like(arrays[name])
+    floating = (
+        cotangent(n) for n in call.operands if jnp.issubdtype(arrays[n].dtype, jnp.floating)
+    )
+    results = tuple(name for name in floating if name in wanted)
+    reverse = call.replace(direction="backward", operands=op.in_order(arrays), results=results)
+    gradients = _run(reverse, arrays) if results else {}
+    return ({name: gradients.get(cotangent(name)) for name in call.operands},)
+
+
+_differentiable.defvjp(_vjp_forward, _vjp_backward, symbolic_zeros=True)

@@ -1,0 +1,92 @@
+"""The settings that a public function freezes into its primitive's parameters."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import jax
+
+Implementation = Literal["cudnn", "triton", "xla"]
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "implementation": (None, "cudnn", "triton", "xla"),
+    "autotune": (True, False),
+    "reproducible": (True, False),
+    "fallback": ("warn", "error"),
+}
+_SPELLINGS = {"1": True, "true": True, "0": False, "false": False, "auto": None}
+_UNCHANGED: Any = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    implementation: Implementation | None = None
+    autotune: bool = True
+    reproducible: bool = False
+    fallback: Literal["warn", "error"] = "warn"
+    emulate: bool = False
+    observer: int | None = None
+    """The `explain` call that wants to hear of each choice. Being new, it also misses caches."""
+
+
+def _checked(name: str, value: Any, label: str | None = None) -> Any:
+    choices = _CHOICES[name]
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise ValueError(f"{label or name} must be one of {choices}, got {value!r}")
+    return value
+
+
+def _from_environment() -> Settings:
+    found = {}
+    for name in _CHOICES:
+        variable = f"CUDNN_JAX_{name.upper()}"
+        if text := os.environ.get(variable, "").strip().lower():
+            found[name] = _checked(name, _SPELLINGS.get(text, text), variable)
+    return Settings(**found)
+
+
+# Part of jit's cache key, so that a jitted function is traced again under other settings.
+_settings = jax.make_user_context(default_value=_from_environment())
+
+
+def current(implementation: Implementation | None = None) -> Settings:
+    """The settings in force, under an op's own `implementation=`."""
+    if _checked("implementation", implementation) is None:
+        return _settings.value
+    return dataclasses.replace(_settings.value, implementation=implementation)
+
+
+@contextlib.contextmanager
+def override(**changes: Any) -> Iterator[None]:
+    with _settings(dataclasses.replace(_settings.value, **changes)):
+        yield
+
+
+def config(
+    *,
+    implementation: Implementation | None = _UNCHANGED,
+    autotune: bool = _UNCHANGED,
+    reproducible: bool = _UNCHANGED,
+    fallback: Literal["warn", "error"] = _UNCHANGED,
+) -> contextlib.AbstractContextManager[None]:
+    """A context in which this thread's ops use other settings. Those not named stay as they are.
+
+    An op reads the settings when it is traced, and its gradient keeps them. Defaults come from
+    the variables `CUDNN_JAX_IMPLEMENTATION`, `CUDNN_JAX_AUTOTUNE` and so on, read at import.
+
+    Args:
+      implementation: serves every op that names none itself. None picks the best for each call.
+      autotune: whether candidates may be timed. Attention is never timed.
+      reproducible: use only kernels that give equal bits from run to run.
+      fallback: whether a call that no GPU kernel supports gives a `FallbackWarning` ("warn") or an
+        `UnsupportedError` ("error").
+    """
+    given = {
+        "implementation": implementation,
+        "autotune": autotune,
+        "reproducible": reproducible,
+        "fallback": fallback,
+    }
+    return override(**{k: _checked(k, v) for k, v in given.items() if v is not _UNCHANGED})

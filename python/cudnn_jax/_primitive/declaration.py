@@ -1,0 +1,124 @@
+"""What an op's author writes (`Op`), and the parameter that every primitive carries (`Call`)."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+import jax
+
+from cudnn_jax._primitive.config import Settings
+from cudnn_jax._runtime.step import Step
+
+T = TypeVar("T")
+Arrays = dict[str, jax.Array]
+Direction = Literal["forward", "backward"]
+Launch = Callable[[Step, Mapping[str, jax.Array]], Arrays]
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What an implementation is told beside its operands and options."""
+
+    launch: Launch
+    """Runs a step on the operands that it names. Raises `Unsupported`."""
+    wanted: tuple[str, ...]
+    """The results that somebody reads. Any others may be left out."""
+    reproducible: bool
+    dims: Mapping[str, tuple[str, ...]]
+    """The declared dimensions of each array."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """One direction of an op, on one shard. Each function maps named arrays to named arrays."""
+
+    definition: Callable[[Arrays, Any], Arrays]
+    """Plain, differentiable JAX. It also decides the shapes and dtypes of the results."""
+    implementations: Mapping[str, Callable[[Arrays, Any, Request], Arrays]]
+    """Best first. One that cannot serve a call raises `Unsupported` while it is traced."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Op:
+    """An op, from which all its primitives and their rules follow.
+
+    `inputs` and `outputs` give each array's dimensions as words, such as "b t n h". The forward
+    pass maps inputs to outputs. The backward pass takes the inputs, the outputs and a cotangent
+    `d_<output>` of each, and gives `d_<input>` for each floating-point input.
+    """
+
+    name: str
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+    forward: Pass
+    backward: Pass
+    parallel: tuple[str, ...]
+    """Dimensions that may be sharded; vmap folds into the first. An array may be shorter along
+    one, by a whole factor: each of its entries then serves a run of neighbours."""
+    residuals: frozenset[str] = frozenset()
+    """Outputs made for the backward pass. Their cotangents are absent when they are zero."""
+    broadcasts: frozenset[str] = frozenset()
+    """Inputs that the passes accept with a batch of 1, so that vmap need not copy them."""
+    maxima: frozenset[str] = frozenset()
+    """Outputs whose partial values on shards combine by max. All other results are summed."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @functools.cached_property
+    def dims(self) -> dict[str, tuple[str, ...]]:
+        declared = {**self.inputs, **self.outputs}
+        declared |= {cotangent(name): dims for name, dims in declared.items()}
+        return {name: tuple(dims.split()) for name, dims in declared.items()}
+
+    def in_order(self, names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(names, key=list(self.dims).index))
+
+
+def cotangent(name: str) -> str:
+    return f"d_{name}"
+
+
+def primal(name: str) -> str:
+    return name.removeprefix("d_")
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """Everything static about one use of an op. No rule reads anything else."""
+
+    op: Op
+    direction: Direction
+    options: Hashable
+    settings: Settings
+    operands: tuple[str, ...]
+    results: tuple[str, ...]
+    lead: int = 0
+    """The number of dimensions that vmap has put in front of every array. Along these an operand
+    has the full size or 1, and a result has the full size."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.op.name}_{self.direction}"
+
+    @property
+    def passes(self) -> Pass:
+        return self.op.forward if self.direction == "forward" else self.op.backward
+
+    @property
+    def lead_dims(self) -> tuple[str, ...]:
+        return tuple(f"vmap{axis}" for axis in range(self.lead))
+
+    @property
+    def parallel(self) -> tuple[str, ...]:
+        return self.lead_dims + self.op.parallel
+
+    def dims(self, name: str) -> tuple[str, ...]:
+        return self.lead_dims + self.op.dims[name]
+
+    def named(self, operands: Sequence[T]) -> dict[str, T]:
+        return dict(zip(self.operands, operands, strict=True))
+
+    def replace(self, **changes: Any) -> "Call":
+        return dataclasses.replace(self, **changes)

@@ -1,0 +1,106 @@
+"""How a call is split over a mesh, and what each shard has to do about it."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from cudnn_jax._primitive.declaration import Call
+from cudnn_jax._primitive.lanes import Run, result_types
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """A parallel dimension of `size`, cut into `shards` along the mesh's `axes`."""
+
+    axes: tuple[str, ...]
+    size: int
+    shards: int
+
+    def cuts(self, size: int) -> bool:
+        """Whether an array of this size is cut too. If not, every shard holds all of it."""
+        return size % self.shards == 0
+
+    def entries_used(self, size: int) -> jax.Array:
+        """The entries of an uncut, shorter array (such as key heads) that serve this shard."""
+        local, served = self.size // self.shards, self.size // size
+        start = jax.lax.axis_index(self.axes) * local
+        return (start + jnp.arange(0, local, math.gcd(local, served))) // served
+
+
+class Layout:
+    """Splits each parallel dimension as the first operand that is sharded along it is."""
+
+    def __init__(self, call: Call, mesh: Mesh | AbstractMesh, operands: Sequence[Any]) -> None:
+        self.call, self.mesh = call, mesh
+        typed = (*operands, *result_types(call, operands))
+        self.sizes: Mapping[str, Mapping[str, int]] = {
+            name: dict(zip(call.dims(name), x.shape, strict=True))
+            for name, x in zip(call.operands + call.results, typed, strict=True)
+        }
+        self.splits: dict[str, Split] = {}
+        for name, x in call.named(operands).items():
+            for dim, entry in zip(call.dims(name), x.sharding.spec, strict=False):
+                self._adopt(dim, entry if isinstance(entry, tuple) else (entry,) if entry else ())
+
+    def _adopt(self, dim: str, axes: tuple[str, ...]) -> None:
+        if not axes or dim not in self.call.parallel or dim in self.splits:
+            return
+        size = max(sizes[dim] for sizes in self.sizes.values() if dim in sizes)
+        split = Split(axes, size, math.prod(self.mesh.shape[axis] for axis in axes))
+        taken = {axis for other in self.splits.values() for axis in other.axes}
+        if split.cuts(size) and taken.isdisjoint(axes):
+            self.splits[dim] = split
+
+    def _is_cut(self, name: str, dim: str) -> bool:
+        sizes = self.sizes[name]
+        return dim in self.splits and dim in sizes and self.splits[dim].cuts(sizes[dim])
+
+    def spec(self, name: str) -> PartitionSpec:
+        return PartitionSpec(
+            *(
+                self.splits[dim].axes if self._is_cut(name, dim) else None
+                for dim in self.sizes[name]
+            )
+        )
+
+    def shardings(self, names: Sequence[str]) -> tuple[NamedSharding, ...]:
+        return tuple(NamedSharding(self.mesh, self.spec(name)) for name in names)
+
+    def run_shard(self, run: Run, *operands: jax.Array) -> tuple[jax.Array, ...]:
+        """Calls `run` on this shard's part, and combines the results that shards have in common."""
+        results = run(*map(self._select, self.call.operands, operands))
+        return tuple(map(self._combine, self.call.results, results))
+
+    def _selections(self, name: str) -> list[tuple[tuple[Any, ...], int, int]]:
+        """The index, axis and whole size along each dimension of which a shard uses a part."""
+        return [
+            ((slice(None),) * axis + (self.splits[dim].entries_used(size),), axis, size)
+            for axis, (dim, size) in enumerate(self.sizes[name].items())
+            if dim in self.splits and size != 1 and not self._is_cut(name, dim)
+        ]
+
+    def _select(self, name: str, x: jax.Array) -> jax.Array:
+        for index, _, _ in self._selections(name):
+            x = x[index]
+        return x
+
+    def _combine(self, name: str, x: jax.Array) -> jax.Array:
+        for index, axis, size in self._selections(name):
+            x = jnp.zeros((*x.shape[:axis], size, *x.shape[axis + 1 :]), x.dtype).at[index].add(x)
+        uncut = [split for dim, split in self.splits.items() if not self._is_cut(name, dim)]
+        axes = tuple(axis for split in uncut for axis in split.axes)
+        if not axes:
+            return x
+        reduce = jax.lax.pmax if name in self.call.op.maxima else jax.lax.psum
+        wide = jnp.float32 if x.dtype == jnp.bfloat16 else x.dtype
+        # XLA's CPU compiler aborts on a bfloat16 reduction over a part of a mesh's axes.
+        return jax.lax.platform_dependent(
+            x,
+            cpu=lambda x: reduce(x.astype(wide), axes).astype(x.dtype),
+            default=lambda x: reduce(x, axes),
+        )
