@@ -1,0 +1,21 @@
+"""NVIDIA cuDNN as JAX primitives."""
+
+from cudnn_jax import ops, testing
+from cudnn_jax._primitive.config import config
+from cudnn_jax._primitive.errors import FallbackWarning, UnsupportedError
+from cudnn_jax._primitive.explain import explain
+from cudnn_jax._primitive.ffi import export_checks
+from cudnn_jax._runtime.native import cache_info
+from cudnn_jax._version import __version__
+
+__all__ = [
+    "FallbackWarning",
+    "UnsupportedError",
+    "__version__",
+    "cache_info",
+    "config",
+    "explain",
+    "export_checks",
+    "ops",
+    "testing",
+]

@@ -1,0 +1,107 @@
+"""`cudnn-jax doctor`: what is installed, and whether each op is right on this machine."""
+
+import contextlib
+import functools
+import importlib.metadata
+import platform
+import shutil
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cudnn_jax import __version__, ops, testing
+from cudnn_jax._primitive import ffi
+from cudnn_jax._runtime import native
+from cudnn_jax._runtime.step import Unsupported
+
+# For each op, a call and the shapes of its inputs.
+PROBES: dict[str, tuple[Callable[..., jax.Array], list[tuple[int, ...]]]] = {
+    "sdpa": (
+        functools.partial(ops.sdpa_forward_jax, is_causal=True),
+        [(2, 256, 4, 64), (2, 256, 2, 64), (2, 256, 2, 64)],
+    ),
+}
+_TOLERANCE = 2 * float(jnp.finfo(jnp.bfloat16).eps)
+
+
+def examine(*, require_gpu: bool) -> bool:
+    """Prints the report, and returns whether all is well."""
+    _show("cudnn-jax", __version__)
+    _show("python", platform.python_version())
+    for package in ("jax", "jaxlib"):
+        _show(package, importlib.metadata.version(package))
+    _show("extension", native.extension.__file__ if native.AVAILABLE else "none (it needs Linux)")
+    _show("plan cache", native.cache_folder() or "off")
+    try:
+        _show("devices", f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}")
+    except RuntimeError as error:
+        return _conclude([f"JAX does not start: {error}"])
+
+    device = ffi.planning_device()
+    problems = _examine_absence(require_gpu) if device is None else _examine_libraries(device)
+    with testing.emulate() if device is None else contextlib.nullcontext():
+        for name in PROBES:
+            problems += _examine_op(name, "emulated cudnn" if device is None else "cudnn")
+    return _conclude(problems)
+
+
+def _examine_absence(require_gpu: bool) -> list[str]:
+    _show("gpu", "none, so ops run as plain JAX")
+    if shutil.which("nvidia-smi") and not jax.config.values["jax_platforms"]:
+        return ["NVIDIA's driver is here, but JAX sees no GPU: pip install 'cudnn-jax[cuda13]'"]
+    return ["JAX sees no NVIDIA GPU"] if require_gpu else []
+
+
+def _examine_libraries(device: int) -> list[str]:
+    try:
+        _show("gpu", native.platform(device))
+        for path in native.library_paths().values():
+            _show("library", path)
+    except (Unsupported, RuntimeError) as error:
+        return [str(error)]
+    return []
+
+
+def _examine_op(name: str, label: str) -> list[str]:
+    function, shapes = PROBES[name]
+    rng = np.random.default_rng(0)
+    inputs = [jnp.asarray(rng.standard_normal(shape), jnp.bfloat16) for shape in shapes]
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(implementation: str, *inputs: jax.Array) -> Any:
+        out, pull_back = jax.vjp(
+            functools.partial(function, implementation=implementation), *inputs
+        )
+        return out, *pull_back(jnp.cos(jnp.arange(out.size)).reshape(out.shape).astype(out.dtype))
+
+    try:
+        actual = jax.device_get(run("cudnn", *inputs))
+        with jax.default_matmul_precision("highest"):
+            exact = jax.device_get(run("xla", *(x.astype(jnp.float32) for x in inputs)))
+    except RuntimeError as error:
+        _show(name, "FAILED")
+        return [f"{name}: {error}"]
+    pairs = zip(actual, exact, strict=True)
+    error_size = np.max(
+        [np.linalg.norm(a.astype(e.dtype) - e) / np.linalg.norm(e) for a, e in pairs]
+    )
+    passed = error_size <= _TOLERANCE
+    _show(
+        name,
+        f"{'ok' if passed else 'FAILED'}: {label}, forward and backward, error {error_size:.1e}",
+    )
+    return [] if passed else [f"{name} differs from its float32 definition"]
+
+
+def _show(label: str, value: object) -> None:
+    print(f"{label:<11} {value}", flush=True)
+
+
+def _conclude(problems: list[str]) -> bool:
+    print(
+        "", *([f"problem: {problem}" for problem in problems] or ["All checks passed."]), sep="\n"
+    )
+    return not problems
