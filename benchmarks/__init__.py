@@ -1,0 +1,1 @@
+"""Run with `python -m benchmarks [filter] --json FILE`."""

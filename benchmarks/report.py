@@ -1,0 +1,96 @@
+"""Writes docs/performance.md from benchmarks/results.json: `python -m benchmarks.report`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import OURS, ROUNDS, SECONDS_PER_TURN
+
+RESULTS = Path(__file__).with_name("results.json")
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+LEVEL = 0.03
+
+_TEXT = """\
+# Performance
+
+<!-- Generated from benchmarks/results.json by `python -m benchmarks.report`. -->
+
+Measured on {platform}, with JAX {jax}, in bfloat16. No other GPU has been measured.
+Shapes are those of the query, `[batch, length, heads, head_dim]`. Times are in microseconds.
+
+{tables}
+
+## Where cudnn-jax is slower
+
+- **Long causal rows.** The time is that of cuDNN's kernel, and FlashAttention-3's is faster.
+- **`sdpa/padded`.** Copies keep NaN in the padding out of the results. `jax.nn` makes none.
+- **`sdpa/chain`.** The calls replay as one CUDA graph, so the GPU's time per launch is the limit.
+  `jax.nn`'s cuDNN path is limited by the host instead, so its time varies widely with the CPU.
+  At this size XLA's own kernels beat both.
+
+## Method
+
+    python -m benchmarks [filter] --json benchmarks/results.json
+    python -m benchmarks.report
+
+Each candidate is compiled with `jax.jit` and run on random data. Its output and gradients must
+agree with the first peer that runs; a peer that does not is marked, and is not compared with. The
+candidates then take {rounds} turns each, in shuffled order, in one process. A turn is about {turn}
+ms of back-to-back calls, and the tables give the median. Runs on separate machines differ, so
+compare only within a row. "Level" means within {level:.0%}.
+
+"Of limit" is the least time that the row's arithmetic or memory traffic allows, over ours. The
+limits come from the same run: {flops:.0f} TFLOP/s for a large product, and {bytes:.2f} TB/s for a
+copy. A row that only reads can pass the copy's rate.
+
+FlashAttention-3 is `flash-attn3-jax` 0.2.3, which is timed if it is installed.
+"""
+
+
+def _table(records: list[dict[str, Any]]) -> str:
+    peers = sorted({name for r in records for name in (*r["microseconds"], *r["notes"])} - {OURS})
+    lines = [["Row", "Shape", OURS, *peers, "Against the fastest peer", "Of limit"]]
+    lines.append(["---"] * 2 + ["--:"] * (len(peers) + 3))
+    for record in records:
+        cells = {name: f"{time:,.0f}" for name, time in record["microseconds"].items()}
+        for name, note in record["notes"].items():
+            cells[name] = f"{cells[name]} ({note})" if name in cells else note
+        speedup = record["speedup"]
+        verdict = (
+            "level" if abs(speedup - 1) <= LEVEL else "faster" if speedup > 1 else "**slower**"
+        )
+        lines.append(
+            [
+                record["row"],
+                record["description"],
+                *(cells.get(name, "") for name in (OURS, *peers)),
+                f"{speedup:.2f}, {verdict}",
+                f"{record['share_of_limit']:.0%}",
+            ]
+        )
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def tables(records: list[dict[str, Any]]) -> str:
+    passes = sorted({record["pass"] for record in records}, reverse=True)
+    return "\n\n".join(
+        f"## {name.capitalize()}\n\n{_table([r for r in records if r['pass'] == name])}"
+        for name in passes
+    )
+
+
+def render(results: dict[str, Any]) -> str:
+    return _TEXT.format(
+        platform=results["platform"],
+        jax=results["jax"],
+        tables=tables(results["records"]),
+        rounds=ROUNDS,
+        turn=round(SECONDS_PER_TURN * 1000),
+        level=LEVEL,
+        flops=results["limits"]["flops"] / 1e12,
+        bytes=results["limits"]["bytes"] / 1e12,
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(json.loads(RESULTS.read_text())))
