@@ -1,0 +1,136 @@
+"""Our functions as `attention_fn`, against Flax's own in float32."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import cudnn_jax
+import cudnn_jax.flax
+from tests.support.compare import assert_same, normal
+from tests.support.transforms import emulated_devices, make_mesh
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+OURS = {nn: cudnn_jax.flax.linen, nnx: cudnn_jax.flax.nnx}
+both_apis = pytest.mark.parametrize("api", [nn, nnx], ids=["linen", "nnx"])
+
+
+def on_cudnn(api, **options):
+    return functools.partial(OURS[api].dot_product_attention, implementation="cudnn", **options)
+
+
+def with_gradients(function, *inputs):
+    out, pull_back = jax.vjp(function, *inputs)
+    return out, pull_back(normal(9, out.shape).astype(out.dtype))
+
+
+@both_apis
+@pytest.mark.parametrize("batch", [(), (2,), (3, 2)], ids=str)
+def test_float_mask_and_bias_with_any_batch(api, batch):
+    shapes = [(*batch, 4, 6, 7), (*batch, 5, 6, 7), (*batch, 5, 6, 7), (6, 4, 5)]
+    inputs = [normal(seed, shape) for seed, shape in enumerate(shapes)]
+    mask = nn.make_attention_mask(
+        np.ones((*batch, 4)), np.broadcast_to([1, 0, 1, 1, 0], (*batch, 5))
+    )
+    assert mask.dtype == jnp.float32
+
+    def flax(q, k, v, bias):
+        return nn.dot_product_attention(q, k, v, bias[(None,) * len(batch)], mask, dtype="float32")
+
+    actual = jax.jit(functools.partial(with_gradients, on_cudnn(api, mask=mask)))(*inputs)
+    assert_same(actual, with_gradients(flax, *inputs))
+
+
+@both_apis
+@pytest.mark.parametrize("sharded", ["query", "mask"])
+def test_two_batch_dimensions_on_an_explicit_mesh(api, sharded):
+    with emulated_devices() as devices:
+        arrays = {n: normal(i, (2, 4, 8, 4, 8)) for i, n in enumerate(("query", "key", "value"))}
+        arrays["mask"] = nn.make_causal_mask(jnp.ones((2, 4, 8)))
+        expected = nn.dot_product_attention(**arrays, dtype="float32")
+        with jax.set_mesh(make_mesh(devices, (2, 2), jax.sharding.AxisType.Explicit)):
+            arrays[sharded] = jax.device_put(arrays[sharded], jax.P("x"))
+            assert_same(jax.jit(on_cudnn(api))(**arrays), expected)
+
+
+def test_grouped_heads():
+    inputs = normal(0, (2, 4, 6, 7)), normal(1, (2, 5, 3, 7)), normal(2, (2, 5, 3, 7))
+    flax = functools.partial(nnx.dot_product_attention, dtype="float32")
+    assert_same(with_gradients(on_cudnn(nnx), *inputs), with_gradients(flax, *inputs))
+
+
+def linen_layer(attention_fn, dtype, **options):
+    return nn.MultiHeadDotProductAttention(2, attention_fn=attention_fn, dtype=dtype, **options)
+
+
+def nnx_layer(attention_fn, dtype, **options):
+    options = {"num_kv_heads": 2, "rngs": nnx.Rngs(0)} | options
+    return nnx.MultiHeadAttention(4, 32, attention_fn=attention_fn, dtype=dtype, **options)
+
+
+@pytest.fixture
+def tokens():
+    # Flax's own layers rely on rank promotion.
+    with jax.numpy_rank_promotion("allow"):
+        yield normal(0, (2, 6, 32))
+
+
+def test_linen_layer_with_a_mask_and_with_its_decode_cache(tokens):
+    mask = nn.make_causal_mask(tokens[..., 0])
+    flax = linen_layer(nn.dot_product_attention, "float32")
+    weights = flax.init(jax.random.key(0), tokens)
+    expected = flax.apply(weights, tokens, mask=mask)
+    assert_same(linen_layer(on_cudnn(nn), "bfloat16").apply(weights, tokens, mask=mask), expected)
+    causal = linen_layer(on_cudnn(nn, is_causal=True), "bfloat16")
+    assert_same(causal.apply(weights, tokens), expected)
+
+    decoder = linen_layer(on_cudnn(nn), "bfloat16", decode=True)
+    cache = {"cache": decoder.init(jax.random.key(0), tokens)["cache"]}
+    for i in range(6):
+        out, cache = decoder.apply(weights | cache, tokens[:, i : i + 1], mutable=["cache"])
+        assert_same(out[:, 0], expected[:, i])
+
+
+def test_nnx_layer_with_a_mask_and_with_its_decode_cache(tokens):
+    mask = nnx.make_causal_mask(tokens[..., 0])
+    expected = nnx_layer(nnx.dot_product_attention, "float32")(tokens, mask=mask, decode=False)
+    layer = nnx_layer(on_cudnn(nnx), "bfloat16")
+    assert_same(layer(tokens, mask=mask, decode=False), expected)
+
+    layer.init_cache(tokens.shape, jnp.bfloat16)
+    for i in range(6):
+        assert_same(layer(tokens[:, i : i + 1], decode=True)[:, 0], expected[:, i])
+
+
+@both_apis
+def test_dropout_falls_back_to_flax(api):
+    q, k, v = (normal(seed, (2, 8, 2, 8)) for seed in range(3))
+    dropout = {"dropout_rate": 0.5, "dropout_rng": jax.random.key(0)}
+    ours = functools.partial(OURS[api].dot_product_attention, q, k, v, is_causal=True, **dropout)
+    causal = np.tri(8)[None, None]
+
+    with pytest.warns(cudnn_jax.FallbackWarning, match="dropout"):
+        actual = ours()
+    assert_same(actual, api.dot_product_attention(q, k, v, mask=causal, **dropout), tolerance=0)
+    assert_same(ours(implementation="xla"), actual, tolerance=0)
+    with pytest.warns(cudnn_jax.FallbackWarning):
+        assert "not cudnn: it does not support dropout" in str(cudnn_jax.explain(lambda: ours()))
+    with pytest.raises(cudnn_jax.UnsupportedError, match="dropout"):
+        ours(implementation="cudnn")
+    assert_same(
+        ours(deterministic=True, implementation="cudnn"),
+        api.dot_product_attention(q, k, v, mask=causal, dtype="float32"),
+    )
+
+
+def test_sown_weights_are_not_lost(tokens):
+    layer = linen_layer(cudnn_jax.flax.linen.dot_product_attention, "bfloat16")
+    weights = layer.init(jax.random.key(0), tokens)
+    with pytest.warns(cudnn_jax.FallbackWarning, match="sow_weights"):
+        _, state = layer.apply(weights, tokens, sow_weights=True, mutable=["intermediates"])
+    assert state["intermediates"]["attention_weights"][0].shape == (2, 2, 6, 6)

@@ -1,0 +1,55 @@
+"""The real cuDNN says that an H100 runs every graph that attention emits. Needs no GPU."""
+
+import dataclasses
+
+import jax
+import pytest
+
+import cudnn_jax
+from cudnn_jax._runtime import native
+from cudnn_jax._runtime.step import Unsupported
+from cudnn_jax.ops._sdpa import steps
+from tests.support import machine
+from tests.support.attention import Case, cotangents_for, ours
+from tests.support.attention_cases import CASES, random_case
+
+
+@pytest.fixture(autouse=True)
+def _cudnn():
+    machine.require_cudnn()
+
+
+@pytest.mark.parametrize("case", CASES + [random_case(seed) for seed in range(100)], ids=str)
+def test_h100_supports_both_passes(case):
+    def run(inputs):
+        return ours(inputs, case.options(), cotangents_for(inputs), case.through_lse, "cudnn")
+
+    with cudnn_jax.testing.emulate(), cudnn_jax.config(reproducible=case.reproducible):
+        forward, backward = cudnn_jax.explain(run, jax.eval_shape(case.inputs))
+    assert forward.steps and backward.steps
+    for step in forward.steps + backward.steps:
+        native.check_support(step, machine.H100)
+
+
+@pytest.mark.parametrize("case", [Case(dtype="float32", bias="ts"), Case(head_dim=512)], ids=str)
+def test_h100_supports_what_has_only_a_forward_pass(case):
+    with cudnn_jax.testing.emulate():
+        (choice,) = cudnn_jax.explain(cudnn_jax.ops.sdpa_forward_jax, **case.inputs())
+    native.check_support(choice.steps[0], machine.H100)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"dtype": "float32"}, "no engine runs this combination"),
+        ({"value_shape": (2, 128, 4, 512)}, "less than or equal to 256"),
+    ],
+)
+def test_cudnns_refusal_is_given_in_words(changes, words):
+    shape = (2, 128, 4, 64)
+    problem = dataclasses.replace(steps.Problem("bfloat16", shape, shape, shape, 1.0), **changes)
+    step = steps.backward(problem, with_bias_gradient=False, reproducible=False)
+    with pytest.raises(Unsupported, match=words) as refusal:
+        native.check_support(step, machine.H100)
+    assert "CUDNN_STATUS" not in str(refusal.value)
+    assert len(str(refusal.value)) < 700

@@ -1,0 +1,54 @@
+"""What this machine has, and ways to run code on it."""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import cudnn_jax
+from cudnn_jax._runtime import native
+from cudnn_jax._runtime.step import Unsupported
+
+ROOT = Path(__file__).parents[2]
+H100 = (ROOT / "tests/data/h100.json").read_text()
+HAS_GPU = jax.default_backend() == "gpu"
+
+needs_extension = pytest.mark.skipif(not native.AVAILABLE, reason="the extension needs Linux")
+
+
+def kernels():
+    return contextlib.nullcontext() if HAS_GPU else cudnn_jax.testing.emulate()
+
+
+def require_cudnn():
+    """Skips where cuDNN cannot be loaded, unless CUDNN_JAX_TEST_REQUIRE_CUDNN forbids that."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+        native.library_paths()
+    except (OSError, Unsupported) as reason:
+        if os.environ.get("CUDNN_JAX_TEST_REQUIRE_CUDNN"):
+            raise
+        pytest.skip(f"needs cuDNN and CUDA's driver or its stub (see .ci/run): {reason}")
+
+
+def fill_free_memory_with_nan():
+    """So that what a kernel leaves unwritten shows. Emulation does this by itself."""
+    if HAS_GPU:
+        sizes = [2**power for power in range(26, 7, -2) for _ in range(4)]
+        jax.block_until_ready([jnp.full(size, 255, jnp.uint8) for size in sizes])
+
+
+def run_python(code, *arguments, check=True, **environment):
+    """Runs `code` in a new interpreter."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    variables = os.environ | {name: str(value) for name, value in environment.items()}
+    process = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
+    assert not check or process.returncode == 0, process.stderr[-4000:]
+    return process
