@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # CUDA 13 needs driver 580. With no driver there is no extra.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9]*\)\..*/\1/p')
 EXTRA := $(if $(DRIVER),[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12)])
-CXX_FILES := $(wildcard cc/* tests/runtime/*.cc)
+CXX_FILES := $(wildcard cc/*.* cc/nodes/* tests/runtime/*.cc)
 
 .PHONY: demo test lint format wheel clean
 .NOTPARALLEL:
@@ -58,7 +58,7 @@ build/headers: pyproject.toml .venv/pip
 	$(PIP) --no-deps --no-compile --target $@.new -r build/headers.txt
 	mv $@.new $@
 
-.venv/package: build/headers CMakeLists.txt $(wildcard cc/*)
+.venv/package: build/headers CMakeLists.txt $(wildcard cc/*.* cc/nodes/*)
 	@echo "Compiling the extension. The first time, this takes about two minutes."
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) $(BUILD) --editable '.$(EXTRA)'
 	touch $@

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "cudnn_nodes.h"
 #include "errors.h"
 #include "libraries.h"
+#include "nodes/attention.h"
 
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
 
@@ -25,10 +25,20 @@ std::shared_ptr<Graph> NewGraph() {
 
 int64_t Uid(const Tensor& tensor) { return static_cast<int64_t>(tensor.slot) + 1; }
 
-fe::DataType_t DataType(const std::string& dtype) {
-  if (dtype == "bfloat16") return fe::DataType_t::BFLOAT16;
-  if (dtype == "float16") return fe::DataType_t::HALF;
-  return dtype == "int32" ? fe::DataType_t::INT32 : fe::DataType_t::FLOAT;
+void AddNode(Graph& graph, const Node& node, FrontendTensors& tensors) {
+  static const auto* builders = new std::map<std::string, void (*)(Graph&, NodeReader&)>{
+      {"sdpa", AddSdpa},
+      {"sdpa_backward", AddSdpaBackward},
+      {"sdpa_fp8", AddSdpaFp8},
+      {"sdpa_fp8_backward", AddSdpaFp8Backward},
+  };
+  const auto builder = builders->find(node.kind);
+  if (builder == builders->end()) {
+    throw BadStep(Concat("damaged step description: unknown node '", node.kind, "'"));
+  }
+  NodeReader reader(node, tensors);
+  builder->second(graph, reader);
+  reader.RequireAllRead();
 }
 
 std::shared_ptr<Graph> Translate(const Step& step, std::shared_ptr<Graph> graph = NewGraph()) {
@@ -48,6 +58,9 @@ std::shared_ptr<Graph> Translate(const Step& step, std::shared_ptr<Graph> graph 
     // A result joins the graph through the node that writes it.
     tensors[tensor.name] = is_result ? std::make_shared<fe::graph::Tensor_attributes>(attributes)
                                      : graph->tensor(attributes);
+  }
+  for (const Tensor& tensor : step.tensors) {
+    if (!tensor.ragged.empty()) tensors[tensor.name]->set_ragged_offset(tensors[tensor.ragged]);
   }
   for (const Node& node : step.nodes) AddNode(*graph, node, tensors);
   return graph;
@@ -145,7 +158,9 @@ int64_t CudnnGraph::workspace_bytes() const {
 void CudnnGraph::Execute(const Step& step, cudnnHandle_t handle, const std::vector<void*>& slots,
                          void* workspace) const {
   std::unordered_map<int64_t, void*> addresses;
-  for (const Tensor& tensor : step.tensors) addresses[Uid(tensor)] = slots[tensor.slot];
+  for (const Tensor& tensor : step.tensors) {
+    addresses[Uid(tensor)] = static_cast<char*>(slots[tensor.slot]) + tensor.start_byte;
+  }
   Check<std::runtime_error>(graph_->execute(handle, addresses, workspace));
 }
 

@@ -14,7 +14,7 @@ namespace {
 using nlohmann::json;
 
 constexpr size_t kMaxTextBytes = 1 << 20;
-constexpr int kMaxDepth = 8;
+constexpr int kMaxDepth = 10;
 constexpr size_t kMaxRank = 8;
 constexpr int64_t kMaxConstantCount = 1 << 24;
 constexpr int64_t kMaxInteger = std::numeric_limits<int64_t>::max();
@@ -59,6 +59,8 @@ int64_t Integer(const json& value, int64_t low = 0, int64_t high = kMaxInteger) 
 }
 
 int64_t ElementBytes(const std::string& dtype) {
+  if (dtype == "float8_e4m3fn" || dtype == "float8_e5m2") return 1;
+  if (dtype == "int64") return 8;
   if (dtype == "bfloat16" || dtype == "float16") return 2;
   Require(dtype == "float32" || dtype == "int32", "unknown dtype '", dtype, "'");
   return 4;
@@ -67,19 +69,22 @@ int64_t ElementBytes(const std::string& dtype) {
 int64_t SpannedBytes(const Tensor& tensor) {
   int64_t span = 1;
   bool overflows = false;
-  for (size_t axis = 0; axis < tensor.dims.size(); ++axis) {
+  for (size_t axis = tensor.ragged.empty() ? 0 : 1; axis < tensor.dims.size(); ++axis) {
     int64_t reach;
     overflows |= __builtin_mul_overflow(tensor.dims[axis] - 1, tensor.strides[axis], &reach);
     overflows |= __builtin_add_overflow(span, reach, &span);
   }
   overflows |= __builtin_mul_overflow(span, ElementBytes(tensor.dtype), &span);
+  overflows |= __builtin_add_overflow(span, tensor.start_byte, &span);
   Require(!overflows, "the size of tensor '", tensor.name, "' overflows");
   return span;
 }
 
 Tensor ReadTensor(const json& entry) {
-  RequireFields(entry, {"name", "dtype", "dims", "strides"});
-  Tensor tensor{entry.at("name"), entry.at("dtype"), {}, {}};
+  RequireFields(entry, {"name", "dtype", "dims", "strides", "start", "ragged"});
+  Tensor tensor{entry.at("name"), entry.at("dtype"), {}, {}, 0, entry.value("ragged", "")};
+  const int64_t start = Integer(entry.value("start", json(0)), 0, kMaxInteger / 8);
+  tensor.start_byte = start * ElementBytes(tensor.dtype);
   for (const json& dim : List(entry, "dims")) tensor.dims.push_back(Integer(dim, 1));
   for (const json& stride : List(entry, "strides")) tensor.strides.push_back(Integer(stride));
   const size_t rank = tensor.dims.size();
@@ -89,16 +94,25 @@ Tensor ReadTensor(const json& entry) {
 }
 
 Node ReadNode(const json& entry) {
-  RequireFields(entry, {"kind", "inputs", "outputs", "attributes"});
-  Node node{entry.at("kind"), entry.at("inputs"), entry.at("outputs"), {}};
+  RequireFields(entry, {"kind", "inputs", "outputs", "attributes", "bodies"});
+  Node node{entry.at("kind"), entry.at("inputs"), entry.at("outputs"), {}, {}};
   for (const auto& [name, value] : entry.at("attributes").get_ref<const json::object_t&>()) {
     if (value.is_boolean()) {
       node.attributes[name] = value.get<bool>();
     } else if (value.is_number_float()) {
       node.attributes[name] = value.get<double>();
+    } else if (value.is_string()) {
+      node.attributes[name] = value.get<std::string>();
     } else {
       node.attributes[name] = Integer(value, -kMaxInteger);
     }
+  }
+  if (!entry.contains("bodies")) return node;
+  for (const json& body : List(entry, "bodies")) {
+    RequireFields(body, {"name", "input", "nodes", "output"});
+    node.bodies.push_back({body.at("name"), body.at("input"), {}, body.at("output")});
+    for (const json& inner : List(body, "nodes"))
+      node.bodies.back().nodes.push_back(ReadNode(inner));
   }
   return node;
 }
@@ -122,6 +136,40 @@ void BindTensorsToBuffers(Step& step) {
   Require(slots.empty(), "a buffer has no tensor");
 }
 
+void CheckRaggedOffsets(const Step& step) {
+  for (const Tensor& tensor : step.tensors) {
+    if (tensor.ragged.empty()) continue;
+    const auto fits = [&](const Tensor& offsets) {
+      return offsets.name == tensor.ragged && offsets.slot < step.operands.size() &&
+             offsets.ragged.empty() && offsets.dtype == "int64" &&
+             offsets.dims[0] - 1 == tensor.dims[0];
+    };
+    Require(std::any_of(step.tensors.begin(), step.tensors.end(), fits), "tensor '", tensor.name,
+            "' lacks its ragged offsets");
+  }
+}
+
+void CheckReads(const Node& node, const std::set<std::string>& readable) {
+  for (const auto& [port, name] : node.inputs) {
+    Require(readable.count(name), "node '", node.kind, "' reads the unknown tensor '", name, "'");
+  }
+}
+
+void CheckBodies(const Node& node, std::set<std::string> readable,
+                 const std::set<std::string>& results) {
+  const auto define = [&](const std::string& name) {
+    Require(!results.count(name) && readable.insert(name).second, "two tensors named '", name, "'");
+  };
+  for (const Body& body : node.bodies) {
+    define(body.input);
+    for (const Node& inner : body.nodes) {
+      CheckReads(inner, readable);
+      for (const auto& [port, name] : inner.outputs) define(name);
+    }
+    Require(readable.count(body.output), "body '", body.name, "' has no output");
+  }
+}
+
 // Nodes read only what exists by then, and write each result exactly once.
 void CheckDataFlow(const Step& step) {
   std::set<std::string> readable, unwritten;
@@ -129,9 +177,8 @@ void CheckDataFlow(const Step& step) {
   for (const Constant& constant : step.constants) readable.insert(constant.name);
   for (const Buffer& result : step.results) unwritten.insert(result.name);
   for (const Node& node : step.nodes) {
-    for (const auto& [port, name] : node.inputs) {
-      Require(readable.count(name), "node '", node.kind, "' reads the unknown tensor '", name, "'");
-    }
+    CheckReads(node, readable);
+    CheckBodies(node, readable, unwritten);
     for (const auto& [port, name] : node.outputs) {
       Require(unwritten.erase(name), "node '", node.kind, "' may not write '", name, "'");
       readable.insert(name);
@@ -166,6 +213,7 @@ Step ReadStep(const json& root) {
   for (const json& entry : List(root, "tensors")) step.tensors.push_back(ReadTensor(entry));
   for (const json& entry : List(root, "nodes")) step.nodes.push_back(ReadNode(entry));
   BindTensorsToBuffers(step);
+  CheckRaggedOffsets(step);
   CheckDataFlow(step);
   return step;
 }

@@ -11,7 +11,7 @@
 
 namespace cudnn_jax {
 
-inline constexpr int64_t kStepFormat = 1;
+inline constexpr int64_t kStepFormat = 2;
 
 struct Buffer {
   std::string name;
@@ -32,16 +32,30 @@ struct Tensor {
   std::string dtype;
   std::vector<int64_t> dims;
   std::vector<int64_t> strides;
+  int64_t start_byte = 0;
+  // If set, the operand that holds, in elements, where each entry of the first dimension starts.
+  std::string ragged;
   size_t slot = 0;  // Index among the operands, then results, then constants.
 };
 
-using Attribute = std::variant<bool, int64_t, double>;
+using Attribute = std::variant<bool, int64_t, double, std::string>;
+
+struct Node;
+
+// A function that a node applies to one of its inner values. Its tensors have no memory.
+struct Body {
+  std::string name;
+  std::string input;
+  std::vector<Node> nodes;
+  std::string output;
+};
 
 struct Node {
   std::string kind;
   std::map<std::string, std::string> inputs;   // Port to tensor name.
   std::map<std::string, std::string> outputs;  // Port to tensor name.
   std::map<std::string, Attribute> attributes;
+  std::vector<Body> bodies;  // Each may read the tensors of those before it.
 };
 
 struct Step {
@@ -52,7 +66,8 @@ struct Step {
   std::vector<Tensor> tensors;
   std::vector<Node> nodes;
 
-  // Throws BadStep unless every tensor lies inside its buffer.
+  // Throws BadStep unless every tensor lies inside its buffer. Where a ragged tensor or a page lies
+  // is known only at run time, so whoever computes those operands must keep them in range.
   static Step Parse(std::string_view text);
 };
 

@@ -25,8 +25,8 @@ PROBLEM = steps.Problem(
 GOOD = steps.backward(PROBLEM, with_bias_gradient=True, reproducible=False).to_json()
 
 
-def changed(*path, to):
-    root = json.loads(GOOD)
+def changed(*path, to, text=GOOD):
+    root = json.loads(text)
     functools.reduce(operator.getitem, path[:-1], root)[path[-1]] = to
     return json.dumps(root)
 
@@ -45,7 +45,7 @@ def call_handler():
 
 
 DAMAGED = {
-    "Upgrade cudnn-jax": changed("format", to=2),
+    "Upgrade cudnn-jax": changed("format", to=3),
     "parse error": GOOD[:-20],
     "nested too deeply": "[" * 100_000,
     "unknown field 'dropout'": changed("dropout", to=0.1),
@@ -103,6 +103,27 @@ def paths(tree, prefix=()):
         yield (*prefix, key)
         if isinstance(tree[key], dict | list):
             yield from paths(tree[key], (*prefix, key))
+
+
+PACKED_FORWARD = (machine.ROOT / "tests/data/steps_format_2.jsonl").read_text().splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "words"),
+    [
+        (("tensors", 0, "ragged"), "k", "lacks its ragged offsets"),
+        (("tensors", 0, "start"), 10**9, "overruns its buffer"),
+        (("nodes", 0, "bodies", 0, "name"), "d_score", "has no body 'd_score'"),
+        (("nodes", 0, "bodies", 0, "input"), "q", "two tensors named 'q'"),
+        (("nodes", 0, "bodies", 0, "output"), "x", "has no output"),
+        (("nodes", 0, "bodies", 0, "nodes", 1, "kind"), "sdpa", "unknown node 'sdpa'"),
+        (("nodes", 0, "bodies", 0, "nodes", 1, "inputs", "a"), "o", "reads the unknown tensor 'o'"),
+        (("nodes", 0, "bodies", 0, "nodes", 1, "attributes", "dtype"), "int4", "unknown dtype"),
+    ],
+)
+def test_damage_to_ragged_tensors_and_bodies(path, value, words):
+    with pytest.raises(native.extension.BadStep, match=words):
+        engines(changed(*path, to=value, text=PACKED_FORWARD))
 
 
 def test_no_single_change_crashes():

@@ -16,11 +16,12 @@ FORWARD, BACKWARD = (machine.ROOT / "tests/data/steps_format_1.jsonl").read_text
 CASE = Case(queries=72, keys=80, key_heads=2, head_dim=16, bias="nts", window=(20, 3))
 
 
-@pytest.mark.parametrize("step", [FORWARD, BACKWARD], ids=["forward", "backward"])
-def test_format_1_is_read(step):
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_is_read(version):
     machine.require_cudnn()
-    assert json.loads(step)["format"] == 1
-    assert native.extension.supporting_engines(step, machine.H100)
+    steps = (machine.ROOT / f"tests/data/steps_format_{version}.jsonl").read_text().splitlines()
+    assert {json.loads(step)["format"] for step in steps} == {version}
+    assert all(native.extension.supporting_engines(step, machine.H100) for step in steps)
 
 
 @pytest.mark.gpu

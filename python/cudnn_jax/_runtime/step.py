@@ -4,10 +4,22 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-FORMAT = 1
+FORMAT = 2
 
-_ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int32": 4}
+_ELEMENT_BYTES = {
+    "float8_e4m3fn": 1,
+    "float8_e5m2": 1,
+    "bfloat16": 2,
+    "float16": 2,
+    "float32": 4,
+    "int32": 4,
+    "int64": 8,
+}
+
+
+Attribute = bool | int | float | str
 
 
 class Unsupported(Exception):
@@ -23,6 +35,10 @@ class Tensor:
     shape: tuple[int, ...]
     dims: tuple[int, ...]
     strides: tuple[int, ...]
+    start: int = 0
+    """The element of the array at which the view begins."""
+    ragged: str | None = None
+    """An int64 operand that says, in elements, where each entry of the first dimension begins."""
 
     @classmethod
     def view(
@@ -46,6 +62,21 @@ class Tensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * _ELEMENT_BYTES[self.dtype]
 
+    @property
+    def array_type(self) -> tuple[tuple[int, ...], str]:
+        """The shape and dtype of the buffer. JAX has no int64 by default, so that is two words."""
+        return ((*self.shape, 2), "uint32") if self.dtype == "int64" else (self.shape, self.dtype)
+
+    def describe(self) -> dict[str, Any]:
+        optional = {"start": self.start, "ragged": self.ragged}
+        described = {
+            "name": self.name,
+            "dtype": self.dtype,
+            "dims": self.dims,
+            "strides": self.strides,
+        }
+        return described | {field: value for field, value in optional.items() if value}
+
 
 @dataclass(frozen=True)
 class Node:
@@ -54,7 +85,21 @@ class Node:
     kind: str
     inputs: Mapping[str, str]
     outputs: Mapping[str, str]
-    attributes: Mapping[str, bool | int | float]
+    attributes: Mapping[str, Attribute]
+    bodies: tuple["Body", ...] = ()
+
+
+@dataclass(frozen=True)
+class Body:
+    """A function that a node applies to one of its inner values. Its tensors have no memory.
+
+    It may read the step's operands, and the tensors of the node's earlier bodies.
+    """
+
+    name: str
+    input: str
+    nodes: tuple[Node, ...]
+    output: str
 
 
 @dataclass(frozen=True)
@@ -81,10 +126,9 @@ class Step:
                 {"name": t.name, "count": math.prod(t.shape), "value": value}
                 for t, value in self.constants
             ],
-            "tensors": [
-                {"name": t.name, "dtype": t.dtype, "dims": t.dims, "strides": t.strides}
-                for t in tensors
-            ],
-            "nodes": [vars(node) for node in self.nodes],
+            "tensors": [tensor.describe() for tensor in tensors],
+            "nodes": self.nodes,
         }
-        return json.dumps(description, separators=(",", ":"), sort_keys=True, allow_nan=False)
+        return json.dumps(
+            description, separators=(",", ":"), sort_keys=True, allow_nan=False, default=vars
+        )

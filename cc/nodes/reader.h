@@ -1,4 +1,4 @@
-// Turns a step's nodes into cudnn-frontend nodes. Only cudnn_graph.cc may include this.
+// What every builder of a cudnn-frontend node uses. Only cudnn_graph.cc may include these headers.
 #pragma once
 
 #include <cudnn_frontend.h>
@@ -9,8 +9,8 @@
 #include <optional>
 #include <string>
 
-#include "errors.h"
-#include "step.h"
+#include "../errors.h"
+#include "../step.h"
 
 namespace cudnn_jax {
 
@@ -18,6 +18,19 @@ namespace fe = cudnn_frontend;
 
 using FrontendTensor = std::shared_ptr<fe::graph::Tensor_attributes>;
 using FrontendTensors = std::map<std::string, FrontendTensor>;
+
+inline fe::DataType_t DataType(const std::string& dtype) {
+  static const auto* types = new std::map<std::string, fe::DataType_t>{
+      {"bool", fe::DataType_t::BOOLEAN},         {"int32", fe::DataType_t::INT32},
+      {"int64", fe::DataType_t::INT64},          {"float8_e4m3fn", fe::DataType_t::FP8_E4M3},
+      {"float8_e5m2", fe::DataType_t::FP8_E5M2}, {"bfloat16", fe::DataType_t::BFLOAT16},
+      {"float16", fe::DataType_t::HALF},         {"float32", fe::DataType_t::FLOAT},
+  };
+  const auto type = types->find(dtype);
+  if (type == types->end())
+    throw BadStep(Concat("damaged step description: unknown dtype '", dtype, "'"));
+  return type->second;
+}
 
 // Hands out a node's ports and attributes, each once, so that none can be silently ignored.
 class NodeReader {
@@ -27,6 +40,9 @@ class NodeReader {
   bool HasInput(const std::string& port) const { return node_.inputs.count(port); }
   bool HasOutput(const std::string& port) const { return node_.outputs.count(port); }
   bool HasAttribute(const std::string& name) const { return node_.attributes.count(name); }
+
+  const std::string& kind() const { return node_.kind; }
+  const FrontendTensors& tensors() const { return tensors_; }
 
   FrontendTensor Input(const std::string& port) { return tensors_.at(Take(node_.inputs, port)); }
 
@@ -38,8 +54,29 @@ class NodeReader {
         .set_uid(declared->get_uid())
         .set_data_type(declared->get_data_type())
         .set_dim(declared->get_dim())
-        .set_stride(declared->get_stride());
+        .set_stride(declared->get_stride())
+        .set_ragged_offset(declared->get_ragged_offset());
     declared = made;
+  }
+
+  // An output that the frontend expects us to make.
+  FrontendTensor NewOutput(const std::string& port, fe::graph::Graph& graph) {
+    FrontendTensor made = graph.tensor(fe::graph::Tensor_attributes());
+    Output(port, made);
+    return made;
+  }
+
+  // An output with no memory.
+  void Define(const std::string& port, FrontendTensor made) {
+    tensors_[Take(node_.outputs, port)] = std::move(made);
+  }
+
+  // Bodies come in the order of their use.
+  std::optional<Body> NextBody(const std::string& name) {
+    if (node_.bodies.empty() || node_.bodies.front().name != name) return std::nullopt;
+    Body body = std::move(node_.bodies.front());
+    node_.bodies.erase(node_.bodies.begin());
+    return body;
   }
 
   template <typename Value>
@@ -47,6 +84,12 @@ class NodeReader {
     const Attribute attribute = Take(node_.attributes, name);
     if (const Value* value = std::get_if<Value>(&attribute)) return *value;
     throw BadStep(Problem("has the wrong type for", name));
+  }
+
+  int GetInt(const std::string& name) {
+    const int64_t value = Get<int64_t>(name);
+    if (value < INT32_MIN || value > INT32_MAX) throw BadStep(Problem("has too large a", name));
+    return static_cast<int>(value);
   }
 
   // Gives each port's dimensions as letters, and demands one size per letter. A capital may also be
@@ -70,9 +113,14 @@ class NodeReader {
   void RequireAllRead() const {
     if (!node_.inputs.empty()) throw BadStep(Problem("takes no", node_.inputs.begin()->first));
     if (!node_.outputs.empty()) throw BadStep(Problem("gives no", node_.outputs.begin()->first));
+    if (!node_.bodies.empty()) throw BadStep(Problem("has no body", node_.bodies.front().name));
     if (!node_.attributes.empty()) {
       throw BadStep(Problem("has no attribute", node_.attributes.begin()->first));
     }
+  }
+
+  std::string Problem(const char* verb, const std::string& name) const {
+    return Concat("damaged step description: node '", node_.kind, "' ", verb, " '", name, "'");
   }
 
  private:
@@ -83,83 +131,8 @@ class NodeReader {
     return std::move(entry.mapped());
   }
 
-  std::string Problem(const char* verb, const std::string& name) const {
-    return Concat("damaged step description: node '", node_.kind, "' ", verb, " '", name, "'");
-  }
-
   Node node_;
   FrontendTensors& tensors_;
 };
-
-template <typename Attributes>
-Attributes ReadAttentionOptions(NodeReader& node) {
-  node.RequireDims({{"q", "bnth"},
-                    {"k", "bksh"},
-                    {"v", "bksv"},
-                    {"o", "bntv"},
-                    {"stats", "bnt1"},
-                    {"dq", "bnth"},
-                    {"dk", "bksh"},
-                    {"dv", "bksv"},
-                    {"do", "bntv"},
-                    {"bias", "BNts"},
-                    {"dbias", "BNts"},
-                    {"seq_len_q", "b111"},
-                    {"seq_len_kv", "b111"}});
-  Attributes options;
-  options.set_attn_scale(static_cast<float>(node.Get<double>("scale")));
-  if (node.HasInput("bias")) options.set_bias(node.Input("bias"));
-  if (node.HasInput("seq_len_q")) {
-    options.set_padding_mask(true)
-        .set_seq_len_q(node.Input("seq_len_q"))
-        .set_seq_len_kv(node.Input("seq_len_kv"));
-  }
-  options.set_diagonal_alignment(fe::DiagonalAlignment_t::TOP_LEFT);
-  if (node.HasAttribute("left_bound")) {
-    options.set_diagonal_band_left_bound(node.Get<int64_t>("left_bound"));
-  }
-  if (node.HasAttribute("right_bound")) {
-    options.set_diagonal_band_right_bound(node.Get<int64_t>("right_bound"));
-  }
-  return options;
-}
-
-inline void AddSdpa(fe::graph::Graph& graph, NodeReader& node) {
-  auto options = ReadAttentionOptions<fe::graph::SDPA_attributes>(node);
-  options.set_generate_stats(node.HasOutput("stats"));
-  auto [o, stats] = graph.sdpa(node.Input("q"), node.Input("k"), node.Input("v"), options);
-  node.Output("o", o);
-  if (stats) node.Output("stats", stats);
-}
-
-inline void AddSdpaBackward(fe::graph::Graph& graph, NodeReader& node) {
-  auto options = ReadAttentionOptions<fe::graph::SDPA_backward_attributes>(node);
-  options.set_deterministic_algorithm(node.Get<bool>("deterministic"));
-  if (node.HasOutput("dbias")) {
-    auto dbias = graph.tensor(fe::graph::Tensor_attributes());
-    node.Output("dbias", dbias);
-    options.set_dbias(dbias);
-  }
-  auto [dq, dk, dv] =
-      graph.sdpa_backward(node.Input("q"), node.Input("k"), node.Input("v"), node.Input("o"),
-                          node.Input("do"), node.Input("stats"), options);
-  node.Output("dq", dq);
-  node.Output("dk", dk);
-  node.Output("dv", dv);
-}
-
-inline void AddNode(fe::graph::Graph& graph, const Node& node, FrontendTensors& tensors) {
-  static const auto* builders = new std::map<std::string, void (*)(fe::graph::Graph&, NodeReader&)>{
-      {"sdpa", AddSdpa},
-      {"sdpa_backward", AddSdpaBackward},
-  };
-  const auto builder = builders->find(node.kind);
-  if (builder == builders->end()) {
-    throw BadStep(Concat("damaged step description: unknown node '", node.kind, "'"));
-  }
-  NodeReader reader(node, tensors);
-  builder->second(graph, reader);
-  reader.RequireAllRead();
-}
 
 }  // namespace cudnn_jax
