@@ -66,6 +66,7 @@ class TestWithKernels:
             actual = jax.jit(lambda q: unsupported(unsupported(q)))(q)
         assert [warning.category for warning in caught] == [cudnn_jax.FallbackWarning]
         assert "scale must be positive" in str(caught[0].message)
+        assert caught[0].filename == __file__
         with cudnn_jax.config(implementation="xla"):
             assert_same(actual, unsupported(unsupported(q)))
         with cudnn_jax.config(fallback="error"), pytest.raises(cudnn_jax.UnsupportedError):
@@ -110,17 +111,23 @@ def test_config_nests_and_belongs_to_its_thread():
 
 
 @pytest.mark.parametrize(
-    "setting", [{"implementation": "cuda"}, {"autotune": 1}, {"fallback": None}], ids=str
+    "setting",
+    [{"implementation": "cuda"}, {"autotune": 1}, {"fallback": None}, {"workspace_limit": 2.5}],
+    ids=str,
 )
 def test_wrong_setting_is_named(setting):
-    with pytest.raises(ValueError, match=f"^{next(iter(setting))} must be one of"):
+    with pytest.raises(ValueError, match=f"^{next(iter(setting))} must be"):
         cudnn_jax.config(**setting)
 
 
 def test_defaults_come_from_the_environment():
     code = "from cudnn_jax._primitive import config; print(config.current())"
-    process = machine.run_python(code, CUDNN_JAX_IMPLEMENTATION="XLA", CUDNN_JAX_REPRODUCIBLE=1)
-    assert process.stdout.strip() == str(config.Settings("xla", reproducible=True))
+    process = machine.run_python(
+        code, CUDNN_JAX_IMPLEMENTATION="XLA", CUDNN_JAX_REPRODUCIBLE=1, CUDNN_JAX_WORKSPACE_LIMIT=1
+    )
+    assert process.stdout.strip() == str(
+        config.Settings("xla", reproducible=True, workspace_limit=1)
+    )
     process = machine.run_python(code, check=False, CUDNN_JAX_FALLBACK="never")
     assert "CUDNN_JAX_FALLBACK must be one of ('warn', 'error')" in process.stderr
 

@@ -7,8 +7,9 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from cudnn_jax._primitive import apply
-from cudnn_jax._primitive.declaration import Op, Pass
+from cudnn_jax._primitive import apply, config
+from cudnn_jax._primitive.declaration import Op, Pass, Request
+from cudnn_jax._primitive.halves import in_halves
 from tests.support.compare import normal
 from tests.support.transforms import TransformSuite, emulated_devices, make_mesh
 
@@ -44,13 +45,13 @@ NORM = Op(
 )
 
 
-def run(inputs, implementation, return_residual=False):
+def run(inputs, implementation, extras=()):
     return apply.forward(
         NORM,
         inputs,
         1e-6,
         implementation=implementation,
-        return_residual=return_residual,
+        extras=extras,
         checkpoint_name=NORM.name,
     )
 
@@ -66,15 +67,25 @@ class TestToyNorm(TransformSuite):
         return run(inputs, implementation)["out"]
 
     def backward(self, d_out, inputs, implementation):
-        operands = inputs | run(inputs, implementation, True) | {"d_out": d_out}
-        return apply.backward(NORM, operands, 1e-6, implementation=implementation)
+        operands = inputs | run(inputs, implementation, NORM.residuals) | {"d_out": d_out}
+        return apply.backward(NORM, operands, 1e-6, implementation=implementation, wanted=inputs)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_maximum_is_not_summed_over_shards(axis_type):
     with emulated_devices() as devices:
         inputs = TestToyNorm().inputs(0)
-        expected = run(inputs, "xla", True)["peak"]
+        expected = run(inputs, "xla", NORM.residuals)["peak"]
         with jax.set_mesh(make_mesh(devices, (2, 2), axis_type)):
             placed = jax.device_put(inputs, {"x": P("x", "y"), "weight": P()})
-            np.testing.assert_allclose(run(placed, "triton", True)["peak"], expected, rtol=1e-6)
+            np.testing.assert_allclose(
+                run(placed, "triton", NORM.residuals)["peak"], expected, rtol=1e-6
+            )
+
+
+def test_a_maximum_is_not_summed_over_halves():
+    inputs = TestToyNorm().inputs(0)
+    request = Request(None, ("out", "peak"), config.current(), NORM)
+    halved = in_halves("b", lambda half: normalize(half, 1e-6), inputs, request)
+    for name, x in halved.items():
+        np.testing.assert_allclose(x, normalize(inputs, 1e-6)[name], rtol=1e-6)

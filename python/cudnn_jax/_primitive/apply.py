@@ -1,7 +1,7 @@
 """What an op's public functions call, once they have checked their arguments."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from cudnn_jax._primitive import config, sharding
 from cudnn_jax._primitive.declaration import Arrays, Call, Op, cotangent, primal
 from cudnn_jax._primitive.explain import record
+from cudnn_jax._primitive.lanes import defined_results
 from cudnn_jax._primitive.primitives import bind
 
 
@@ -21,12 +22,16 @@ def forward(
     options: Hashable,
     *,
     implementation: config.Implementation | None,
-    return_residual: bool,
     checkpoint_name: str,
+    extras: Collection[str] = (),
 ) -> Arrays:
-    """The op's outputs, differentiable. Inputs that are None are absent."""
+    """The op's outputs, differentiable, with those residuals and statistics that are in `extras`.
+
+    Inputs that are None are absent.
+    """
     arrays = _present(inputs)
-    results = tuple(name for name in op.outputs if return_residual or name not in op.residuals)
+    optional = op.residuals | op.statistics
+    results = tuple(name for name in op.outputs if name in extras or name not in optional)
     settings = config.current(implementation)
     call = Call(op, "forward", options, settings, op.in_order(arrays), results)
     return _forward(call, checkpoint_name, arrays)
@@ -38,14 +43,11 @@ def backward(
     options: Hashable,
     *,
     implementation: config.Implementation | None,
+    wanted: Collection[str],
 ) -> Arrays:
-    """The gradient of each floating-point input, under the input's name."""
+    """The gradient of each input that is `wanted` and present, under the input's name."""
     arrays = _present(operands)
-    results = tuple(
-        cotangent(name)
-        for name in op.inputs
-        if name in arrays and jnp.issubdtype(arrays[name].dtype, jnp.floating)
-    )
+    results = tuple(cotangent(name) for name in op.inputs if name in arrays and name in wanted)
     settings = config.current(implementation)
     return _backward(Call(op, "backward", options, settings, op.in_order(arrays), results), arrays)
 
@@ -75,7 +77,9 @@ def _forward(call: Call, checkpoint_name: str, arrays: Arrays) -> Arrays:
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _backward(call: Call, arrays: Arrays) -> Arrays:
     return {
-        primal(name): sharding.as_gradient_of(arrays[primal(name)], gradient)
+        primal(name): sharding.as_gradient_of(
+            arrays[primal(name)], gradient, is_maximum=name in call.op.maxima
+        )
         for name, gradient in _run(call, arrays).items()
     }
 
@@ -87,17 +91,21 @@ def _differentiable(call: Call, checkpoint_name: str, inputs: Arrays) -> Arrays:
 
 def _vjp_forward(call: Call, checkpoint_name: str, primals: dict[str, Any]) -> tuple[Arrays, Any]:
     inputs = {name: x.value for name, x in primals.items()}
-    outputs = _run(call.replace(results=tuple(call.op.outputs)), inputs)
-    outputs = name_for_remat(outputs, checkpoint_name)
+    defined = defined_results(call, [inputs[name] for name in call.operands])
+    results = call.op.in_order({*call.results, *call.op.residuals.intersection(defined)})
+    outputs = name_for_remat(_run(call.replace(results=results), inputs), checkpoint_name)
+    saved = {name: x for name, x in outputs.items() if name not in call.op.statistics}
     # A dict of Nones has no leaves, so it reaches the backward rule as static structure.
     wanted = {cotangent(name): None for name, x in primals.items() if x.perturbed}
-    return {name: outputs[name] for name in call.results}, (inputs | outputs, wanted)
+    return {name: outputs[name] for name in call.results}, (inputs | saved, wanted)
 
 
 def _vjp_backward(call: Call, _: str, saved: Any, cotangents: dict[str, Any]) -> tuple[Any]:
     op = call.op
     arrays, wanted = dict(saved[0]), saved[1]
     for name, x in cotangents.items():
+        if name in op.statistics:
+            continue
         if not isinstance(x, SymbolicZero):
             arrays[cotangent(name)] = x
         elif name not in op.residuals:

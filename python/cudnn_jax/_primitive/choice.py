@@ -1,5 +1,6 @@
 """The per-shard primitive. Its lowering sees local shapes, and chooses the implementation."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -10,10 +11,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from cudnn_jax._primitive import emulation, ffi
-from cudnn_jax._primitive.declaration import Arrays, Call, Launch, Request
-from cudnn_jax._primitive.errors import fall_back
+from cudnn_jax._primitive.declaration import Arrays, Call, Launch, Request, cotangent
+from cudnn_jax._primitive.errors import fall_back, is_a_fallback
 from cudnn_jax._primitive.explain import describe_operands, record
-from cudnn_jax._primitive.lanes import define
+from cudnn_jax._primitive.lanes import define, defined_results
 from cudnn_jax._primitive.sharding import result_avals
 from cudnn_jax._runtime import native
 from cudnn_jax._runtime.step import Step, Unsupported
@@ -34,16 +35,14 @@ class _Launcher:
     def __call__(self, step: Step, arrays: Mapping[str, jax.Array]) -> Arrays:
         for tensor in step.operands:
             x = arrays[tensor.name]
-            if (x.shape, x.dtype.name) != (tensor.shape, tensor.dtype):
+            if (x.shape, x.dtype.name) != tensor.array_type:
                 raise AssertionError(f"a step expects {tensor}, and was given {jax.typeof(x)}")
-        self.steps.append(step)
-        if self.emulate:
-            return emulation.launch(step, arrays)
-        device = ffi.planning_device()
+        device = None if self.emulate else ffi.planning_device()
         plan = None if device is None else native.plan(step, device)
         if plan:
             self.workspace_bytes = max(plan.workspace_bytes, self.workspace_bytes or 0)
-        return ffi.launch(step, plan, arrays)
+        self.steps.append(step)
+        return emulation.launch(step, arrays) if self.emulate else ffi.launch(step, plan, arrays)
 
 
 def _trace(call: Call, name: str, launch: Launch, operands: Sequence[Any]) -> list[jax.Array]:
@@ -52,7 +51,7 @@ def _trace(call: Call, name: str, launch: Launch, operands: Sequence[Any]) -> li
         raise Unsupported(f"{call.name} has no such implementation")
     if not all(isinstance(size, int) for x in operands for size in x.shape):
         raise Unsupported("its shapes are symbolic; export it for fixed sizes")
-    request = Request(launch, call.results, call.settings.reproducible, call.op.dims)
+    request = Request(launch, call.results, call.settings, call.op)
 
     def run(*operands: jax.Array) -> list[jax.Array]:
         results = implementation(call.named(operands), call.options, request)
@@ -73,7 +72,28 @@ def _has_nothing_to_launch(call: Call, operands: Sequence[Any]) -> bool:
     return exists and any(math.prod(x.shape) == 0 for x in operands)
 
 
-def _choose(call: Call, on_gpu: bool, *operands: jax.Array) -> Sequence[jax.Array]:
+def _require_both_passes(call: Call, name: str, operands: Sequence[jax.Array]) -> None:
+    """Asks the same question in either pass, so that the two cannot choose differently."""
+    op = call.op
+    inputs = {operand: x for operand, x in call.named(operands).items() if operand in op.inputs}
+    forward = call.replace(direction="forward", operands=tuple(inputs))
+    defined = defined_results(forward, list(inputs.values()))
+    forward = forward.replace(results=op.in_order(defined.keys() - op.statistics))
+    results = _trace(forward, name, _Launcher(call.settings.emulate), list(inputs.values()))
+    outputs = dict(zip(forward.results, results, strict=True))
+    given = (
+        inputs | outputs | {cotangent(n): x for n, x in outputs.items() if n not in op.residuals}
+    )
+    backward = call.replace(
+        direction="backward", operands=tuple(given), results=(cotangent(call.operands[0]),)
+    )
+    _trace(backward, name, _Launcher(call.settings.emulate), list(given.values()))
+
+
+def _first_kernel(
+    call: Call, on_gpu: bool, operands: Sequence[jax.Array]
+) -> tuple[str, Sequence[jax.Array] | None, dict[str, str], _Launcher]:
+    """The name and results of the first candidate that serves the call, and why others do not."""
     refusals: dict[str, str] = {}
     has_kernels = on_gpu or call.settings.emulate
     for name in _candidates(call):
@@ -82,34 +102,33 @@ def _choose(call: Call, on_gpu: bool, *operands: jax.Array) -> Sequence[jax.Arra
         elif _has_nothing_to_launch(call, operands):
             refusals[name] = "an array is empty, so there is nothing to launch"
         else:
-            launcher = _Launcher(call.settings.emulate)
+            launcher, is_bound = _Launcher(call.settings.emulate), False
             try:
-                results = _trace(call, name, launcher, operands)
+                if call.is_random:
+                    jax.eval_shape(functools.partial(_require_both_passes, call, name), operands)
+                    is_bound = True
+                return name, _trace(call, name, launcher, operands), refusals, launcher
             except Unsupported as reason:
                 refusals[name] = str(reason)
-            else:
-                record(call, operands, name, refusals, launcher.steps, launcher.workspace_bytes)
-                return results
-    if not _has_nothing_to_launch(call, operands) if has_kernels else call.settings.implementation:
+            if is_bound:  # The other pass runs on this implementation, and draws as it does.
+                strict = dataclasses.replace(call.settings, fallback="error")
+                _fall_back(call.replace(settings=strict), on_gpu, operands, refusals)
+    is_trivial = has_kernels and _has_nothing_to_launch(call, operands)
+    if is_a_fallback(call.settings, on_gpu=on_gpu) and not is_trivial:
         _fall_back(call, on_gpu, operands, refusals)
-    record(call, operands, "xla", refusals)
-    return define(call, *operands)
+    return "xla", None, refusals, _Launcher(call.settings.emulate)
+
+
+def _choose(call: Call, on_gpu: bool, *operands: jax.Array) -> Sequence[jax.Array]:
+    name, results, refusals, launcher = _first_kernel(call, on_gpu, operands)
+    record(call, operands, name, refusals, launcher.steps, launcher.workspace_bytes)
+    return define(call, *operands) if results is None else results
 
 
 def raise_if_refused(call: Call, on_gpu: bool, *operands: jax.Array) -> None:
     """Raises ahead of XLA's partitioner, which would turn our error into an internal one."""
-    lenient = call.settings.implementation is None and call.settings.fallback != "error"
-    if lenient or _has_nothing_to_launch(call, operands):
-        return
-    refusals = {}
-    for name in _candidates(call):
-        try:
-            _trace(call, name, _Launcher(call.settings.emulate), operands)
-        except Unsupported as reason:
-            refusals[name] = str(reason)
-        else:
-            return
-    _fall_back(call, on_gpu, operands, refusals)
+    if call.settings.implementation is not None or call.settings.fallback == "error":
+        _first_kernel(call, on_gpu, operands)
 
 
 def _fall_back(call: Call, on_gpu: bool, operands: Sequence[Any], refusals: dict[str, str]) -> None:

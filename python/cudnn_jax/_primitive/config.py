@@ -26,12 +26,17 @@ class Settings:
     autotune: bool = True
     reproducible: bool = False
     fallback: Literal["warn", "error"] = "warn"
+    workspace_limit: int = 2**31
     emulate: bool = False
     observer: int | None = None
     """The `explain` call that wants to hear of each choice. Being new, it also misses caches."""
 
 
 def _checked(name: str, value: Any, label: str | None = None) -> Any:
+    if name == "workspace_limit":
+        if isinstance(value, bool) or not isinstance(value, int) or value <= 0:
+            raise ValueError(f"{label or name} must be a positive int, in bytes, got {value!r}")
+        return value
     choices = _CHOICES[name]
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         raise ValueError(f"{label or name} must be one of {choices}, got {value!r}")
@@ -40,10 +45,12 @@ def _checked(name: str, value: Any, label: str | None = None) -> Any:
 
 def _from_environment() -> Settings:
     found = {}
-    for name in _CHOICES:
+    for name in (*_CHOICES, "workspace_limit"):
         variable = f"CUDNN_JAX_{name.upper()}"
         if text := os.environ.get(variable, "").strip().lower():
-            found[name] = _checked(name, _SPELLINGS.get(text, text), variable)
+            is_size = name not in _CHOICES and text.isdecimal()
+            value = int(text) if is_size else _SPELLINGS.get(text, text)
+            found[name] = _checked(name, value, variable)
     return Settings(**found)
 
 
@@ -70,6 +77,7 @@ def config(
     autotune: bool = _UNCHANGED,
     reproducible: bool = _UNCHANGED,
     fallback: Literal["warn", "error"] = _UNCHANGED,
+    workspace_limit: int = _UNCHANGED,
 ) -> contextlib.AbstractContextManager[None]:
     """A context in which this thread's ops use other settings. Those not named stay as they are.
 
@@ -82,11 +90,14 @@ def config(
       reproducible: use only kernels that give equal bits from run to run.
       fallback: whether a call that no GPU kernel supports gives a `FallbackWarning` ("warn") or an
         `UnsupportedError` ("error").
+      workspace_limit: bytes, 2 GiB by default. A launch whose workspace grows faster than its
+        arrays is split into several that stay within this.
     """
     given = {
         "implementation": implementation,
         "autotune": autotune,
         "reproducible": reproducible,
         "fallback": fallback,
+        "workspace_limit": workspace_limit,
     }
     return override(**{k: _checked(k, v) for k, v in given.items() if v is not _UNCHANGED})

@@ -24,9 +24,11 @@ class Request:
     """Runs a step on the operands that it names. Raises `Unsupported`."""
     wanted: tuple[str, ...]
     """The results that somebody reads. Any others may be left out."""
-    reproducible: bool
-    dims: Mapping[str, tuple[str, ...]]
-    """The declared dimensions of each array."""
+    settings: Settings
+    op: "Op"
+
+    def wanting(self, *names: str) -> "Request":
+        return dataclasses.replace(self, wanted=names)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,16 +54,21 @@ class Op:
     inputs: Mapping[str, str]
     outputs: Mapping[str, str]
     forward: Pass
-    backward: Pass
+    backward: Pass | None
     parallel: tuple[str, ...]
     """Dimensions that may be sharded; vmap folds into the first. An array may be shorter along
     one, by a whole factor: each of its entries then serves a run of neighbours."""
     residuals: frozenset[str] = frozenset()
     """Outputs made for the backward pass. Their cotangents are absent when they are zero."""
+    statistics: frozenset[str] = frozenset()
+    """Outputs that are made only on request, and that the backward pass never sees."""
     broadcasts: frozenset[str] = frozenset()
     """Inputs that the passes accept with a batch of 1, so that vmap need not copy them."""
     maxima: frozenset[str] = frozenset()
-    """Outputs whose partial values on shards combine by max. All other results are summed."""
+    """Results whose partial values combine by max. All others are summed."""
+    seeds: frozenset[str] = frozenset()
+    """Inputs from which a kernel draws numbers that depend on how it is launched. Both passes of
+    such a call get the same implementation and the same shards, and vmap's lanes stay apart."""
 
     def __repr__(self) -> str:
         return self.name
@@ -104,7 +111,17 @@ class Call:
 
     @property
     def passes(self) -> Pass:
-        return self.op.forward if self.direction == "forward" else self.op.backward
+        passes = self.op.forward if self.direction == "forward" else self.op.backward
+        if passes is None:
+            raise NotImplementedError(
+                f"{self.op.name} has no backward pass. "
+                'Pass implementation="xla" to differentiate it as plain JAX.'
+            )
+        return passes
+
+    @property
+    def is_random(self) -> bool:
+        return not self.op.seeds.isdisjoint(self.operands)
 
     @property
     def lead_dims(self) -> tuple[str, ...]:

@@ -1,5 +1,7 @@
 """What users see when no kernel serves a call."""
 
+import sys
+import traceback
 import warnings
 
 from cudnn_jax._primitive.config import Settings
@@ -17,6 +19,13 @@ class FallbackWarning(UserWarning):
     __module__ = "cudnn_jax"
 
 
+def is_a_fallback(settings: Settings, *, on_gpu: bool) -> bool:
+    """Whether the user expects a kernel, and so must hear of it if plain JAX runs."""
+    if settings.implementation is not None:
+        return settings.implementation != "xla"
+    return on_gpu or settings.emulate
+
+
 def fall_back(settings: Settings, problem: str) -> None:
     """Raises or warns, as the settings ask. `problem` says what cannot run, and why."""
     if settings.implementation is not None or settings.fallback == "error":
@@ -24,5 +33,14 @@ def fall_back(settings: Settings, problem: str) -> None:
     warnings.warn(
         f'{problem}\nIt runs as plain JAX. Pass implementation="xla" to accept that silently.',
         FallbackWarning,
-        stacklevel=2,
+        stacklevel=_users_level(),
     )
+
+
+def _users_level() -> int:
+    """Counts the frames from our caller up to the line that made JAX lower the program."""
+    libraries = {"cudnn_jax", "jax", "flax", *sys.stdlib_module_names}
+    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in libraries:
+            return level
+    return 1

@@ -12,7 +12,7 @@ def in_halves(
     dim: str, run: Callable[[Arrays], Arrays], arrays: Arrays, request: Request
 ) -> Arrays:
     """Calls `run` on each half of the parallel dimension `dim`, and joins the results."""
-    axes = {name: dims.index(dim) for name, dims in request.dims.items() if dim in dims}
+    axes = {name: dims.index(dim) for name, dims in request.op.dims.items() if dim in dims}
     sizes = {n: x.shape[axes[n]] if n in axes else 1 for n, x in arrays.items()}
     # An entry of the shortest array, such as a key head, stays with all that it serves.
     units = min(size for size in sizes.values() if size > 1)
@@ -26,8 +26,9 @@ def in_halves(
         )
 
     def join(name: str, first: jax.Array, second: jax.Array) -> jax.Array:
-        is_shared = name not in axes or sizes.get(primal(name)) == 1
-        return first + second if is_shared else jnp.concatenate([first, second], axes[name])
+        if name in axes and sizes.get(primal(name)) != 1:
+            return jnp.concatenate([first, second], axes[name])
+        return jnp.maximum(first, second) if name in request.op.maxima else first + second
 
     first, second = (
         run({name: part(name, *bounds) for name in arrays})

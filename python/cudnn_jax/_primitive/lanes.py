@@ -38,12 +38,19 @@ def _result_types(call: Call, operands: tuple[Any, ...]) -> list[jax.ShapeDtypeS
     return jax.eval_shape(functools.partial(define, call), *types)
 
 
+def defined_results(call: Call, operands: Sequence[Any]) -> dict[str, jax.ShapeDtypeStruct]:
+    """Every result that the definition gives for these operands, which have no lanes."""
+    types = call.named([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands])
+    return jax.eval_shape(lambda arrays: call.passes.definition(arrays, call.options), types)
+
+
 def run_lanes(call: Call, run: Run, *operands: jax.Array) -> Sequence[jax.Array]:
     """Calls `run`, which knows no lanes: once if they can join the batch, else once per lane."""
     if not call.lead:
         return run(*operands)
     batch_dim = call.op.parallel[:1]
-    if all(call.op.dims[name][:1] == batch_dim for name in call.operands + call.results):
+    is_batched = all(call.op.dims[name][:1] == batch_dim for name in call.operands + call.results)
+    if is_batched and not call.is_random:
         return _fold(call, run, operands)
 
     lanes = lane_shape(call, operands)

@@ -43,7 +43,9 @@ class Layout:
             for name, x in zip(call.operands + call.results, typed, strict=True)
         }
         self.splits: dict[str, Split] = {}
-        for name, x in call.named(operands).items():
+        # The two passes have different operands, but the first is the same.
+        deciding = operands[:1] if call.is_random else operands
+        for name, x in zip(call.operands, deciding, strict=False):
             for dim, entry in zip(call.dims(name), x.sharding.spec, strict=False):
                 self._adopt(dim, entry if isinstance(entry, tuple) else (entry,) if entry else ())
 
@@ -97,7 +99,7 @@ class Layout:
         if not axes:
             return x
         reduce = jax.lax.pmax if name in self.call.op.maxima else jax.lax.psum
-        wide = jnp.float32 if x.dtype == jnp.bfloat16 else x.dtype
+        wide = jnp.float32 if x.dtype == jnp.bfloat16 or x.dtype.itemsize == 1 else x.dtype
         # XLA's CPU compiler aborts on a bfloat16 reduction over a part of a mesh's axes.
         return jax.lax.platform_dependent(
             x,

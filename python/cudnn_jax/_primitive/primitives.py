@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from cudnn_jax._primitive import sharding
 from cudnn_jax._primitive.choice import raise_if_refused, shard_p
 from cudnn_jax._primitive.declaration import Call
+from cudnn_jax._primitive.errors import UnsupportedError
 from cudnn_jax._primitive.lanes import run_lanes
 
 
@@ -54,6 +55,11 @@ def _run_eagerly(*operands: jax.Array, call: Call) -> list[jax.Array]:
 
 def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
     """Reached only by second derivatives, which come from the definition."""
+    if call.is_random:
+        raise UnsupportedError(
+            f"{call.op.name} has no second derivative where a kernel draws random numbers. "
+            'Pass implementation="xla" to run it as plain JAX.'
+        )
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 
     def definition(changed: dict[int, jax.Array]) -> Sequence[jax.Array]:

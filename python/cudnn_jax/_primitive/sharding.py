@@ -21,28 +21,33 @@ def explicit_layout(call: Call, avals: Sequence[Any]) -> Layout | None:
     return None if mesh is None else Layout(call, mesh, avals)
 
 
-def _varying(x: jax.Array) -> frozenset[str]:
+def varying(x: Any) -> frozenset[str]:
+    """The axes of shard_map along which `x` differs from shard to shard."""
     return jax.typeof(x).manual_axis_type.varying
+
+
+def vary_together(operands: Sequence[Any]) -> list[Any]:
+    everywhere = frozenset().union(*map(varying, operands))
+    return [
+        jax.lax.pcast(x, tuple(sorted(missing)), to="varying")
+        if (missing := everywhere - varying(x))
+        else x
+        for x in operands
+    ]
 
 
 def align(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Gives the operands matching types. Its transpose sums the gradients of shared operands."""
-    everywhere = frozenset().union(*map(_varying, operands))
-    aligned = [
-        jax.lax.pcast(x, tuple(sorted(missing)), to="varying")
-        if (missing := everywhere - _varying(x))
-        else x
-        for x in operands
-    ]
+    aligned = vary_together(operands)
     if layout := explicit_layout(call, [jax.typeof(x) for x in aligned]):
         return list(map(_reshard, aligned, layout.shardings(call.operands)))
     return aligned
 
 
-def as_gradient_of(x: jax.Array, gradient: jax.Array) -> jax.Array:
+def as_gradient_of(x: jax.Array, gradient: jax.Array, *, is_maximum: bool = False) -> jax.Array:
     """The transpose of `align`, for a backward pass that is called directly."""
-    if shared := _varying(gradient) - _varying(x):
-        gradient = jax.lax.psum(gradient, tuple(sorted(shared)))
+    if shared := varying(gradient) - varying(x):
+        gradient = (jax.lax.pmax if is_maximum else jax.lax.psum)(gradient, tuple(sorted(shared)))
     sharding = jax.typeof(gradient).sharding
     if not sharding.mesh.explicit_axes:
         return gradient
