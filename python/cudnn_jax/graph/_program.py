@@ -1,0 +1,125 @@
+"""A jaxpr as a flat value, which can be a static option and be run anywhere.
+
+A jaxpr will not do for that: it is compared by identity, and its types tie it to the mesh and the
+shard_map in which it was traced.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, Primitive
+from jax.extend.core.primitives import select_n_p
+
+from cudnn_jax._primitive.sharding import vary_together
+
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "checkpoint", "remat2"}
+_IDENTITIES = {"pvary", "copy", "name", "reshard", "mesh_cast", "sharding_constraint"}
+_MESH_PARAMS = {"sharding", "out_sharding"}
+
+
+class Constant(NamedTuple):
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    data: bytes
+
+    @classmethod
+    def of(cls, value: Any, dtype: Any = None) -> "Constant":
+        array = np.asarray(value, dtype)
+        return cls(array.dtype, array.shape, array.tobytes())
+
+    @property
+    def value(self) -> np.ndarray:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+
+Atom = int | Constant
+"""Variables are numbered: first the inputs, then the results of each instruction in turn."""
+
+
+class Instruction(NamedTuple):
+    primitive: Primitive
+    params: tuple[tuple[str, Any], ...]
+    inputs: tuple[Atom, ...]
+    outputs: tuple[int, ...]
+
+    def bind(self, operands: Sequence[Any]) -> Sequence[jax.Array]:
+        results = self.primitive.bind(*vary_together(operands), **dict(self.params))
+        return results if self.primitive.multiple_results else [results]
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Calls are inlined, so a `custom_jvp` is lost unless it was applied before tracing."""
+
+    types: tuple[jax.ShapeDtypeStruct, ...]
+    """Of every variable."""
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[Atom, ...]
+
+    @classmethod
+    def trace(cls, function: Callable[..., Any], *examples: Any) -> "Program":
+        """`function` takes arrays, and may not close over traced ones."""
+        return cls.from_jaxpr(jax.make_jaxpr(function)(*examples))
+
+    @classmethod
+    def from_jaxpr(cls, closed: Any) -> "Program":
+        flat = _Flattener()
+        outputs = flat.inline(closed, [flat.variable(aval) for aval in closed.in_avals])
+        return cls(tuple(flat.types), tuple(flat.instructions), tuple(outputs))
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        values = list(inputs)
+
+        def read(atom: Atom) -> Any:
+            return atom.value if isinstance(atom, Constant) else values[atom]
+
+        for instruction in self.instructions:
+            values += instruction.bind([read(atom) for atom in instruction.inputs])
+        return [read(atom) for atom in self.outputs]
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self.types: list[jax.ShapeDtypeStruct] = []
+        self.instructions: list[Instruction] = []
+
+    def variable(self, aval: Any) -> int:
+        self.types.append(jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+        return len(self.types) - 1
+
+    def inline(self, closed: Any, inputs: Sequence[Atom]) -> list[Atom]:
+        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        atoms: dict[Any, Atom] = dict(zip(jaxpr.invars, inputs, strict=True))
+        atoms |= zip(jaxpr.constvars, map(Constant.of, constants), strict=True)
+
+        def read(x: Any) -> Atom:
+            dtype = x.aval.dtype
+            return Constant.of(x.val, dtype) if isinstance(x, Literal) else atoms[x]
+
+        for equation in jaxpr.eqns:
+            results = self._add(equation, [read(x) for x in equation.invars])
+            atoms |= zip(equation.outvars, results, strict=True)
+        return [read(x) for x in jaxpr.outvars]
+
+    def _add(self, equation: Any, inputs: list[Atom]) -> Sequence[Atom]:
+        name, params = equation.primitive.name, equation.params
+        if name in _IDENTITIES:
+            return inputs
+        if name in _CALLS:
+            return self.inline(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], inputs)
+        if name == "cond":  # As under vmap: every branch runs, and one result is picked.
+            index, *operands = inputs
+            branches = [self.inline(branch, operands) for branch in params["branches"]]
+            outputs = tuple(self.variable(x.aval) for x in equation.outvars)
+            self.instructions += [
+                Instruction(select_n_p, (), (index, *cases), (output,))
+                for output, *cases in zip(outputs, *branches, strict=True)
+            ]
+            return outputs
+        portable = tuple((k, None if k in _MESH_PARAMS else v) for k, v in params.items())
+        outputs = tuple(self.variable(x.aval) for x in equation.outvars)
+        self.instructions.append(Instruction(equation.primitive, portable, tuple(inputs), outputs))
+        return outputs
