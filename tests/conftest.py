@@ -1,8 +1,13 @@
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# XLA would spend ten times as long tuning the references' matrix products as the tests take.
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
+# XLA would spend longer on tuning and optimising the references than the tests take.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
+    "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_multi_thread_eigen=false",
+)
 
 import jax
 import pytest
@@ -14,9 +19,24 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import machine  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="with no GPU, run whole sweeps too")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough") and not (
+        machine.HAS_GPU or item.config.getoption("thorough")
+    ):
+        pytest.skip("slow in emulation; pass --thorough")
     if not machine.HAS_GPU and (item.get_closest_marker("gpu") or item.get_closest_marker("large")):
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _forget_compiled_programs():
+    """Thousands of them would take gigabytes, and slow the garbage collector."""
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture

@@ -18,15 +18,15 @@ def rms(x):
     return np.sqrt(np.square(x).sum() / max(x.size, 1))
 
 
-def assert_as_good_as(actual, plain, exact, name=""):
+def assert_as_good_as(actual, plain, exact, name="", term_size=1):
     """`actual` is at most twice as far from `exact` as `plain`, a naive 16-bit computation, is."""
     assert actual.shape == exact.shape, name
     epsilon = float(jnp.finfo(plain.dtype).eps)
     actual, plain, exact = wide(actual), wide(plain), wide(exact)
     assert np.isfinite(actual).all(), f"{name}: {(~np.isfinite(actual)).sum()} are not finite"
     # On a few elements `plain` can be exact by luck, so there two units of rounding are added:
-    # of the result, or of the terms of about 1 that cancelled in it.
-    terms = np.where(exact == 0, 0, np.maximum(np.abs(exact), 1))
+    # of the result, or of the terms of about `term_size` that cancelled in it.
+    terms = np.where(exact == 0, 0, np.maximum(np.abs(exact), term_size))
     luck = 2 * epsilon * terms * (np.count_nonzero(exact) < 1000)
     float32_noise = 1e-4  # All that is left where terms cancel to 0.
     for norm in (rms, lambda x: np.abs(x).max(initial=0)):

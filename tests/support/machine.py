@@ -23,6 +23,17 @@ HAS_GPU = jax.default_backend() == "gpu"
 needs_extension = pytest.mark.skipif(not native.AVAILABLE, reason="the extension needs Linux")
 
 
+def sampled(cases, step):
+    """Parameters of which only every `step`-th runs by default where there is no GPU."""
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=[pytest.mark.thorough] if i % step else [],
+        )
+        for i, case in enumerate(cases)
+    ]
+
+
 def kernels():
     return contextlib.nullcontext() if HAS_GPU else cudnn_jax.testing.emulate()
 

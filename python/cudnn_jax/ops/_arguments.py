@@ -1,5 +1,7 @@
 """Checks of public arguments. Every error names the argument and what was expected."""
 
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +29,73 @@ def string(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, got {value!r}")
     return value
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}")
+    return value
+
+
+def number(name: str, value: Any) -> float:
+    problem = TypeError(f"{name} must be a number, known while tracing, got {value!r}")
+    if isinstance(value, str | bytes) or getattr(value, "shape", ()) != ():
+        raise problem
+    try:
+        converted = float(value)
+    except TypeError:
+        raise problem from None
+    if not math.isfinite(converted):
+        raise ValueError(f"{name} must be finite, got {value!r}")
+    return converted
+
+
+def positive(name: str, value: Any) -> float:
+    if (converted := number(name, value)) <= 0:
+        raise ValueError(f"{name} must be positive, got {value!r}")
+    return converted
+
+
+def integer(name: str, value: Any, lowest: int) -> int:
+    try:
+        converted = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, known while tracing, got {value!r}") from None
+    if not lowest <= converted < 2**31:
+        raise ValueError(f"{name} must be from {lowest} to 2**31 - 1, got {value!r}")
+    return converted
+
+
+def scalar(name: str, x: Any) -> jax.Array:
+    """One float32, which may be traced."""
+    x = array(name, x)
+    if x.shape != ():
+        raise ValueError(f"{name} must be a single number, got shape {x.shape}")
+    return x.astype(jnp.float32)
+
+
+def integers(name: str, x: Any) -> jax.Array:
+    x = array(name, x)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got {x.dtype}")
+    return x
+
+
+def indices(name: str, x: Any) -> jax.Array:
+    """As int32. Wider values are clipped, so that none wraps around into range."""
+    x = integers(name, x)
+    if not jnp.can_cast(x.dtype, jnp.int32):
+        x = jnp.clip(x, max(jnp.iinfo(x.dtype).min, -1), 2**31 - 1)
+    return x.astype(jnp.int32)
+
+
+def prng_key(name: str, key: Any) -> jax.Array:
+    is_array = isinstance(key, jax.Array | np.ndarray)
+    if is_array and key.dtype == np.uint32 and key.ndim == 1:
+        return jax.random.wrap_key_data(key)
+    if not (is_array and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ()):
+        raise TypeError(f"{name} must be one key from jax.random.key, got {key!r}")
+    return key
 
 
 def exactly(name: str, x: Any, shape: Sequence[int], dtype: Any, like: str) -> jax.Array:

@@ -12,7 +12,12 @@ def array(*shape, dtype=jnp.bfloat16):
     return np.zeros(shape, dtype)
 
 
+clipped_gradient = jax.custom_vjp(lambda x: x)
+clipped_gradient.defvjp(lambda x: (x, None), lambda _, d: (jnp.clip(d, -1, 1),))
+
 GOOD = {"query": array(2, 8, 4, 16), "key": array(2, 9, 2, 16), "value": array(2, 9, 2, 24)}
+GOOD |= {"query_segment_ids": np.ones((2, 8), "int32"), "key_segment_ids": np.ones(9, "int32")}
+GOOD |= {"dropout_rate": 0.1, "dropout_key": np.zeros(2, "uint32")}
 SAVED = {
     "d_out": array(2, 8, 4, 24),
     "out": array(2, 8, 4, 24),
@@ -43,10 +48,31 @@ WRONG = [
     ("key_value_seq_lengths", np.ones(2), TypeError, "integers"),
     ("local_window_size", (1, 2, 3), TypeError, "pair of ints"),
     ("local_window_size", 2.5, TypeError, "pair of ints"),
+    ("causal_alignment", "right", ValueError, "bottom_right"),
+    ("query_segment_ids", np.ones((2, 8)), TypeError, "integers"),
+    ("query_segment_ids", np.ones((2, 9), "int32"), ValueError, "(2, 8)"),
+    ("key_segment_ids", None, ValueError, "given too"),
+    ("query_segment_ids", None, ValueError, "given too"),
+    ("padding_segment_id", 0.5, TypeError, "an int"),
+    ("max_segments", 0, ValueError, "from 1"),
+    ("dropout_rate", 1.0, ValueError, "less than 1"),
+    ("dropout_key", None, TypeError, "jax.random.key"),
+    ("dropout_key", 7, TypeError, "jax.random.key"),
+    ("softcap", 0, ValueError, "positive"),
+    ("alibi_slopes", np.ones(3), ValueError, "[batch, heads]"),
+    ("sinks", np.ones(4, "int32"), TypeError, "float32"),
+    ("score_mod", 3, TypeError, "a function"),
+    ("score_mod", lambda s, b, h, i, j: i >= j, TypeError, "-jnp.inf"),
+    ("score_mod", lambda s, *_: jnp.stack([s, s]), TypeError, "one number"),
+    ("score_mod", lambda *_: None, TypeError, "one number"),
+    ("key_scale", 2.0, TypeError, "float8_e4m3fn"),
+    ("return_amax", True, TypeError, "float8_e4m3fn"),
+    ("score_mod", lambda s, *_: clipped_gradient(s), TypeError, "custom_"),
     ("precision", "best", ValueError, "jax.lax.Precision"),
     ("implementation", "flash", ValueError, "'cudnn'"),
 ]
 WRONG_FORWARD = [
+    ("return_max_logit", 1, TypeError, "bool"),
     ("return_residual", 1, TypeError, "bool"),
     ("checkpoint_name", None, TypeError, "a string"),
 ]
@@ -54,6 +80,7 @@ WRONG_BACKWARD = [
     ("d_out", array(2, 8, 4, 16), ValueError, "(2, 8, 4, 24)"),
     ("out", array(2, 8, 4, 24, dtype="float32"), TypeError, "bfloat16"),
     ("saved", array(2, 4, 8, dtype="float32"), ValueError, "(2, 8, 4)"),
+    ("d_out_scale", 2.0, TypeError, "float8_e4m3fn"),
     ("d_saved", array(2, 8, 4), TypeError, "float32"),
 ]
 
@@ -80,7 +107,15 @@ def test_key_heads_must_divide(heads):
     assert_refused(ops.sdpa_forward_jax, arguments, "key", ValueError, "divides query's 4")
 
 
-@pytest.mark.parametrize(("name", "value"), [("is_causal", True), ("local_window_size", 3)])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("is_causal", True), ("local_window_size", 3), ("softcap", 3.0), ("dropout_rate", 0.1)],
+)
 def test_static_option_that_is_traced(name, value):
     with pytest.raises(TypeError, match=f"^{name} must .* known while tracing"):
-        jax.jit(ops.sdpa_forward_jax)(**GOOD, **{name: value})
+        jax.jit(lambda x: ops.sdpa_forward_jax(**GOOD | {name: x}))(value)
+
+
+def test_backward_names_an_unknown_option():
+    with pytest.raises(TypeError, match=r"^causal is not an argument"):
+        ops.sdpa_backward_jax(**GOOD, **SAVED, causal=True)

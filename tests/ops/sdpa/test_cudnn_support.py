@@ -9,9 +9,10 @@ import cudnn_jax
 from cudnn_jax._runtime import native
 from cudnn_jax._runtime.step import Unsupported
 from cudnn_jax.ops._sdpa import steps
-from tests.support import machine
+from tests.support import machine, option_table
 from tests.support.attention import Case, cotangents_for, ours
-from tests.support.attention_cases import CASES, random_case
+from tests.support.attention_cases import CASES, OPTION_CASES, OPTION_SWEEP, SWEEP
+from tests.support.score_mods import SCORE_MODS
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +20,11 @@ def _cudnn():
     machine.require_cudnn()
 
 
-@pytest.mark.parametrize("case", CASES + [random_case(seed) for seed in range(100)], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    CASES + OPTION_CASES + machine.sampled(SWEEP + OPTION_SWEEP, 7),
+    ids=str,
+)
 def test_h100_supports_both_passes(case):
     def run(inputs):
         return ours(inputs, case.options(), cotangents_for(inputs), case.through_lse, "cudnn")
@@ -29,6 +34,12 @@ def test_h100_supports_both_passes(case):
     assert forward.steps and backward.steps
     for step in forward.steps + backward.steps:
         native.check_support(step, machine.H100)
+
+
+@pytest.mark.parametrize("name", SCORE_MODS)
+def test_h100_supports_score_functions_beside_every_mask(name):
+    masks = {"key_lengths": (9, 99), "is_causal": True, "bottom_right": True, "window": (9, 0)}
+    test_h100_supports_both_passes(Case(score_mod=name, **masks))
 
 
 @pytest.mark.parametrize("case", [Case(dtype="float32", bias="ts"), Case(head_dim=512)], ids=str)
@@ -53,3 +64,9 @@ def test_cudnns_refusal_is_given_in_words(changes, words):
         native.check_support(step, machine.H100)
     assert "CUDNN_STATUS" not in str(refusal.value)
     assert len(str(refusal.value)) < 700
+
+
+def test_the_manual_shows_which_options_combine():
+    page = option_table.PAGE.read_text()
+    assert "| 1. causal |" in page
+    assert page == option_table.updated_page(), "run python -m tests.support.option_table"

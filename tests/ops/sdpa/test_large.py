@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import cudnn_jax
 from cudnn_jax import ops
 from tests.support import machine
 from tests.support.compare import assert_same
@@ -74,3 +75,47 @@ def test_shared_bias_of_more_than_2_to_the_31_elements():
     for head in (jnp.s_[:1], jnp.s_[-1:]):
         expected = gradient("xla", *(x[:, :, head] for x in inputs), bias[:, head])
         assert_same(actual[:, head], expected)
+
+
+def test_reproducible_backward_within_its_workspace():
+    """In one launch, cuDNN would want 32 GiB."""
+    inputs = [random(seed, (1, 32768, 16, 128)) for seed in range(4)]
+    with cudnn_jax.config(reproducible=True):
+        compiled = both_passes.lower("cudnn", *inputs).compile()
+        backward = cudnn_jax.explain(both_passes, "cudnn", *inputs)[1]
+    assert backward.workspace_bytes <= 2**31
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**32
+    first = compiled(*inputs)
+    for _ in range(19):
+        assert all(map(jnp.array_equal, compiled(*inputs), first))
+    assert_same(first, both_passes("cudnn", *inputs))
+
+
+@pytest.mark.parametrize(("batch", "with_backward"), [(530, True), (1060, False)])
+def test_packed_sequences_beyond_2_to_the_31_and_32_elements(batch, with_backward):
+    @functools.partial(jax.jit, static_argnums=0)
+    def packed(implementation, q, k, v):
+        ids = jnp.arange(q.shape[1]) // 200
+        options = {"query_segment_ids": ids, "max_segments": 16, "implementation": implementation}
+        out, pull_back = jax.vjp(functools.partial(ops.sdpa_forward_jax, **options), q, k, v)
+        return [out, *pull_back(q)] if with_backward else [out]
+
+    inputs = [random(seed, (batch, 1024, heads, 128)) for seed, heads in enumerate((32, 4, 4))]
+    results = packed("cudnn", *inputs)
+    for row in (jnp.s_[:1], jnp.s_[-1:]):
+        assert_same([x[row] for x in results], packed("xla", *(x[row] for x in inputs)))
+
+
+@pytest.mark.parametrize("offsets", [None, (0, 1, 100)], ids=["decode", "mixed"])
+def test_pages_beyond_2_to_the_32_elements(offsets):
+    pool = random(0, (36000, 64, 8, 2, 128))
+    pages = jnp.array([[35999, 0, 17000], [20000, 35998, 5]])
+    attend = functools.partial(
+        ops.paged_attention_forward_jax,
+        random(1, (offsets[-1] if offsets else 2, 32, 128)),
+        key_value_seq_lengths=jnp.array([150, 192]),
+        query_offsets=offsets,
+    )
+    few = jnp.stack([pool[page] for page in pages.ravel().tolist()])
+    expected = attend(few, page_table=jnp.arange(6).reshape(2, 3), implementation="xla")
+    assert_same(attend(pool, page_table=pages, implementation="cudnn"), expected)

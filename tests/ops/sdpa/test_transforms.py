@@ -14,6 +14,7 @@ from cudnn_jax._runtime.step import Unsupported
 from cudnn_jax.ops._sdpa.op import SDPA
 from tests.support.attention import Case, cotangents_for, ours
 from tests.support.compare import assert_same, normal
+from tests.support.score_mods import SCORE_MODS
 from tests.support.transforms import TransformSuite, collectives, emulated_devices, make_mesh
 
 attend = functools.partial(ops.sdpa_forward_jax, implementation="cudnn")
@@ -22,37 +23,64 @@ both_meshes = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Expl
 
 class TestCausal(TransformSuite):
     op = SDPA
-    shapes = (("query", (2, 128, 4, 64)), ("key", (2, 128, 2, 64)), ("value", (2, 128, 2, 64)))
-    is_causal = True
+    shapes = (("query", (2, 128, 4, 16)), ("key", (2, 128, 2, 16)), ("value", (2, 128, 2, 16)))
+    options = (("is_causal", True),)
 
     def inputs(self, seed):
         return {name: normal([seed, i], shape) for i, (name, shape) in enumerate(self.shapes)}
 
     def forward(self, inputs, implementation):
-        return ops.sdpa_forward_jax(
-            **inputs, is_causal=self.is_causal, implementation=implementation
-        )
+        return ops.sdpa_forward_jax(**inputs, **dict(self.options), implementation=implementation)
 
     def backward(self, d_out, inputs, implementation):
-        options = {"is_causal": self.is_causal, "implementation": implementation}
+        options = dict(self.options, implementation=implementation)
         out, lse = ops.sdpa_forward_jax(**inputs, **options, return_residual=True)
         gradients = ops.sdpa_backward_jax(d_out, out, lse, **inputs, **options)
         return {name: getattr(gradients, name) for name in inputs}
 
 
-class TestSharedBias(TestCausal):
+class _WithSharedOperands(TestCausal):
+    """Leaves out the tests that do not depend on which operands there are."""
+
+    test_eager = test_debug_nans = test_jit = test_jvp_needs_xla = test_checkpoint = None
+    test_grad_of_grad_on_an_explicit_mesh = test_auto_axes_of_an_explicit_mesh = None
+    test_mesh_of_both_axis_types = test_sharding_a_dimension_that_is_not_parallel = None
+    test_partly_manual_mesh = test_vmap_over_every_mix_of_operands = test_scan = None
+
+
+@pytest.mark.thorough
+class TestSharedBias(_WithSharedOperands):
     shapes = (*TestCausal.shapes, ("bias", (1, 4, 128, 128)))
-    is_causal = False
+    options = ()
+    test_vmap_over_every_mix_of_operands = TestCausal.test_vmap_over_every_mix_of_operands
 
 
-class TestOneKeyHeadAndOneBias(TestCausal):
+@pytest.mark.thorough
+class TestOptions(_WithSharedOperands):
+    shapes = (
+        ("query", (2, 32, 4, 24)),
+        ("key", (2, 32, 2, 24)),
+        ("value", (2, 32, 2, 16)),
+        ("sinks", (1, 4)),
+    )
+    options = (
+        ("is_causal", True),
+        ("query_segment_ids", np.arange(32) // 12),
+        ("max_segments", 3),
+        ("softcap", 3.0),
+        ("alibi_slopes", 0.1),
+        ("score_mod", SCORE_MODS["decay"]),
+    )
+
+
+class TestOneKeyHeadAndOneBias(_WithSharedOperands):
     shapes = (
         ("query", (2, 128, 4, 16)),
         ("key", (2, 128, 1, 16)),
         ("value", (2, 128, 1, 16)),
         ("bias", (1, 1, 128, 128)),
     )
-    test_vmap_over_every_mix_of_operands = None  # As in TestSharedBias, and slow.
+    test_grad_of_grad = test_grad_of_nested_vmap = test_vmap_over_a_sharded_axis = None
 
 
 @pytest.mark.usefixtures("kernels")
@@ -153,3 +181,30 @@ def test_backward_function_with_a_scale_for_each_of_the_shards():
         mesh = make_mesh(devices, (2, 1), AxisType.Auto)
         mapped = jax.jit(jax.shard_map(d_query, mesh=mesh, in_specs=P("x"), out_specs=P()))
         assert_same(mapped(scales, d_outs), jax.vjp(every_scale, q)[1](d_outs)[0])
+
+
+@both_meshes
+def test_options_that_vary_by_sequence_and_head_on_a_mesh(axis_type):
+    with emulated_devices() as devices:
+        case = Case(
+            queries=16,
+            keys=32,
+            head_dim=16,
+            key_lengths=(20, 32),
+            is_causal=True,
+            bottom_right=True,
+            alibi="bn",
+            sinks="n",
+            max_logit=True,
+        )
+        inputs = case.inputs()
+
+        def run(inputs, implementation):
+            return ours(inputs, case.options(), (inputs["query"], None), False, implementation)
+
+        expected = run(inputs, "xla")
+        with jax.set_mesh(make_mesh(devices, (2, 2), axis_type)):
+            specs = {name: P() if name == "sinks" else P("x", None, "y") for name in inputs}
+            assert_same(
+                jax.jit(run, static_argnums=1)(jax.device_put(inputs, specs), "cudnn"), expected
+            )

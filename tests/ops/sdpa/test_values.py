@@ -9,7 +9,7 @@ import pytest
 
 import cudnn_jax
 from cudnn_jax import ops
-from cudnn_jax.ops._sdpa import cudnn
+from cudnn_jax.ops._sdpa.cudnn import parts
 from tests.support import machine
 from tests.support.attention import (
     Case,
@@ -20,7 +20,14 @@ from tests.support.attention import (
     nan_past,
     ours,
 )
-from tests.support.attention_cases import CASES, INFERENCE, SWEEP
+from tests.support.attention_cases import (
+    CASES,
+    INFERENCE,
+    OPTION_CASES,
+    OPTION_SWEEP,
+    PACKED,
+    SWEEP,
+)
 from tests.support.compare import assert_same, normal, rms, wide
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -29,7 +36,11 @@ attend = functools.partial(ops.sdpa_forward_jax, implementation="cudnn")
 both = pytest.mark.parametrize("implementation", ["cudnn", "xla"])
 
 
-@pytest.mark.parametrize("case", CASES + SWEEP, ids=str)
+@pytest.mark.parametrize(
+    "case",
+    machine.sampled(CASES + OPTION_CASES, 3) + machine.sampled(SWEEP + OPTION_SWEEP, 13),
+    ids=str,
+)
 def test_matches_float32(case):
     inputs, options = case.inputs(), case.options()
     with cudnn_jax.config(reproducible=case.reproducible):
@@ -37,7 +48,7 @@ def test_matches_float32(case):
         assert_matches(spoilt, options, through_lse=case.through_lse, oracle_inputs=inputs)
 
 
-@pytest.mark.parametrize("case", INFERENCE, ids=str)
+@pytest.mark.parametrize("case", machine.sampled(INFERENCE, 9), ids=str)
 def test_forward_alone_matches_float32(case):
     """With no log-sum-exp to write, and with a single query, cuDNN picks other kernels."""
     inputs, options = case.inputs(), case.options()
@@ -84,7 +95,9 @@ def test_float32_bias_is_not_rounded():
 @pytest.mark.parametrize("mask", [None, "bs"])
 @pytest.mark.parametrize(
     ("queries", "keys"),
-    [(n, n) for n in (64, 192, 384, 704, 1000, 1280)] + [(1, 128), (128, 192), (192, 128)],
+    machine.sampled(
+        [(n, n) for n in (64, 192, 384, 704, 1000, 1280)] + [(1, 128), (128, 192), (192, 128)], 6
+    ),
 )
 def test_logits_near_minus_100(queries, keys, mask):
     case = Case(batch=1, heads=2, queries=queries, keys=keys, mask=mask)
@@ -179,7 +192,7 @@ def test_backward_takes_the_lse_of_more_keys(implementation):
     assert_same(jnp.concatenate([first.value, second.value], 1), whole.value)
 
 
-@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize("with_bias", machine.sampled([True, False], 2))
 def test_folded_batch_beyond_cudas_grid(with_bias):
     q, k, v = (normal(seed, (300, 256, 8, 1, 16)) for seed in range(3))
     bias = normal(3, (8, 8)) if with_bias else None
@@ -202,7 +215,7 @@ def test_folded_batch_beyond_cudas_grid(with_bias):
 )
 def test_backward_beyond_its_limits_runs_in_parts(case, monkeypatch):
     """test_large.py has the real limits. Here a launch holds one head."""
-    monkeypatch.setattr(cudnn, "_INDEX_LIMIT", 2 * 128 * 64)
+    monkeypatch.setattr(parts, "INDEX_LIMIT", 2 * 128 * 64)
     inputs, options = case.inputs(), case.options()
     assert_matches(inputs, options, through_lse=case.through_lse)
     run = functools.partial(ours, inputs, options, cotangents_for(inputs), False, "cudnn")
@@ -234,7 +247,7 @@ def test_float32_is_not_computed_in_16_bits(case):
     inputs = case.inputs()
     inputs["value"] *= 1e6  # Beyond float16, while the tolerance below is beyond bfloat16.
     seen = np.tri(case.queries, case.keys, dtype=bool) | (not case.is_causal)
-    exact, _ = naive(inputs, seen[None, None], case.head_dim**-0.5)
+    exact, *_ = naive(inputs, seen[None, None], case.head_dim**-0.5)
 
     def error(out):
         return rms(wide(out) - wide(exact)) / rms(wide(exact))
@@ -260,6 +273,47 @@ def test_forward_on_cudnn_with_backward_in_xla(case):
         actual = run(None)
     assert [choice.implementation for choice in choices] == ["cudnn", "xla"]
     assert_same(actual | {"lse": None}, run("xla") | {"lse": None})
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(dtype="float32", segments=PACKED, queries=256, keys=256, is_causal=True, sinks="n"),
+        Case(dtype="float32", key_lengths=(0, 90), softcap=2.0, alibi="bn", max_logit=True),
+        Case(
+            dtype="float32",
+            queries=40,
+            key_lengths=(9, 90),
+            is_causal=True,
+            bottom_right=True,
+            score_mod="decay",
+        ),
+    ],
+    ids=str,
+)
+def test_options_in_float32(case):
+    inputs, options = case.with_nan_padding(case.inputs()), case.options()
+    actual, expected = (
+        jax.jit(functools.partial(attend, **options, implementation=name))(**inputs)
+        for name in ("cudnn", "xla")
+    )
+    assert_same(actual, expected, 2**-9)
+
+
+def test_decoding_from_a_cache_copies_nothing_and_builds_one_plan():
+    q, k, v = Case(queries=50, keys=64, key_heads=2).inputs().values()
+
+    @jax.jit
+    def step(i, k, v):
+        last = {"is_causal": True, "causal_alignment": "bottom_right"}
+        return attend(q[:, i, None], k, v, key_value_seq_lengths=jnp.full(2, i + 1), **last)
+
+    before = cudnn_jax.cache_info().size
+    outs = jnp.concatenate([step(i, k, v) for i in range(50)], 1)
+    assert cudnn_jax.cache_info().size - before <= 1 and step._cache_size() == 1
+    assert_same(outs, attend(q, k, v, is_causal=True, implementation="xla"))
+    if machine.HAS_GPU:
+        assert step.lower(0, k, v).compile().as_text().count("bf16[2,64,2,64]{3,2,1,0} fusion") == 0
 
 
 def test_traced_scale_and_its_gradient():

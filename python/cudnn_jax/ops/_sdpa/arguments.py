@@ -9,22 +9,26 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive import precision as precisions
-from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._primitive.declaration import Arrays, Op
 from cudnn_jax.ops import _arguments as check
-from cudnn_jax.ops._sdpa.options import Options, within
+from cudnn_jax.ops._sdpa import dropout, fp8, positions
+from cudnn_jax.ops._sdpa.op import with_terms
+from cudnn_jax.ops._sdpa.options import Options
+from cudnn_jax.ops._sdpa.score_mod import trace
 
-_DTYPES = ("bfloat16", "float16", "float32", "float64")
+DTYPES = ("bfloat16", "float16", "float32", "float64")
 _LOGITS = "[batch, heads, queries, keys]"
 _LONGEST = 2**30
 
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
+    op: Op
     inputs: Arrays
     options: Options
     is_batched: bool
     query_factor: jax.Array | None
-    """A traced scale. It is in `inputs["query"]` already, since options are static."""
+    """A traced scale that is in `inputs["query"]` already, since options are static."""
 
     def as_given(self, x: jax.Array) -> jax.Array:
         return x if self.is_batched else x[0]
@@ -32,21 +36,55 @@ class Arguments:
     def as_declared(self, x: jax.Array) -> jax.Array:
         return x if self.is_batched else x[None]
 
+    def checked_outputs(self, d_out: Any, out: Any, saved: Any, d_saved: Any) -> Arrays:
+        """What the backward pass takes beside the inputs."""
+        query, d_out = self.inputs["query"], check.array("d_out", d_out)
+        rows = query.shape[0 if self.is_batched else 1 : 3]
+        shape, label = (*rows, self.inputs["value"].shape[-1]), "the forward pass's output"
+        like_lse = rows, wide_dtype(query), "the forward pass's log-sum-exp"
+        gradient_dtype = d_out.dtype if fp8.is_fp8(query) and fp8.is_fp8(d_out) else query.dtype
+        given = {
+            "d_out": check.exactly("d_out", d_out, shape, gradient_dtype, label),
+            "out": check.exactly("out", out, shape, query.dtype, label),
+            "lse": check.exactly("saved", saved, *like_lse),
+        }
+        if d_saved is not None:
+            given["d_lse"] = check.exactly("d_saved", d_saved, *like_lse)
+        return {name: self.as_declared(x) for name, x in given.items()}
+
 
 def parse(
     query: Any,
     key: Any,
     value: Any,
-    bias: Any,
-    mask: Any,
+    bias: Any = None,
+    mask: Any = None,
     *,
-    scale: Any,
-    is_causal: Any,
-    query_seq_lengths: Any,
-    key_value_seq_lengths: Any,
-    local_window_size: Any,
-    precision: Any,
+    scale: Any = None,
+    is_causal: Any = False,
+    query_seq_lengths: Any = None,
+    key_value_seq_lengths: Any = None,
+    local_window_size: Any = None,
+    causal_alignment: Any = "top_left",
+    query_segment_ids: Any = None,
+    key_segment_ids: Any = None,
+    padding_segment_id: Any = -1,
+    max_segments: Any = None,
+    dropout_rate: Any = 0.0,
+    dropout_key: Any = None,
+    softcap: Any = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    score_mod: Any = None,
+    query_scale: Any = None,
+    key_scale: Any = None,
+    value_scale: Any = None,
+    out_scale: Any = None,
+    precision: Any = None,
+    **unknown: Any,
 ) -> Arguments:
+    if unknown:
+        raise TypeError(f"{next(iter(unknown))} is not an argument of this function")
     inputs = {
         name: check.array(name, x) for name, x in (("query", query), ("key", key), ("value", value))
     }
@@ -55,7 +93,7 @@ def parse(
     if not is_batched:
         inputs = {name: x[None] for name, x in inputs.items()}
     batch, queries, heads, head_dim = inputs["query"].shape
-    keys = inputs["key"].shape[1]
+    keys, wide = inputs["key"].shape[1], wide_dtype(inputs["query"])
 
     logits = (batch, heads, queries, keys)
     if bias is not None:
@@ -66,21 +104,50 @@ def parse(
         inputs["query_lengths"] = _lengths("query_seq_lengths", query_seq_lengths, batch)
     if key_value_seq_lengths is not None:
         inputs["key_lengths"] = _lengths("key_value_seq_lengths", key_value_seq_lengths, batch)
-
-    static_scale, query_factor = _scale(scale, head_dim)
-    if query_factor is not None:
-        if "query_lengths" in inputs:  # NaN in the padding would reach the scale's gradient.
-            inputs["query"] = jnp.where(
-                within(inputs["query_lengths"], queries), inputs["query"], 0
-            )
-        inputs["query"] = scaled(inputs["query"], query_factor)
-    before, after = _window(local_window_size)
-    if check.flag("is_causal", is_causal):
-        after = min(after or 0, 0)
-    options = Options(
-        static_scale, _limit(before, queries), _limit(after, keys), precisions.freeze(precision)
+    inputs |= _segments(query_segment_ids, key_segment_ids, batch, queries, keys)
+    for name, label, x in (("slopes", "alibi_slopes", alibi_slopes), ("sinks", "sinks", sinks)):
+        if x is not None:
+            inputs[name] = per_head(label, x, (batch, heads), "[batch, heads]", wide)
+    inputs |= _fp8_scales(
+        inputs["query"],
+        query_scale=query_scale,
+        key_scale=key_scale,
+        value_scale=value_scale,
+        out_scale=out_scale,
     )
-    return Arguments(inputs, options, is_batched, query_factor)
+    if rate := _dropout_rate(dropout_rate):
+        inputs["seeds"] = dropout.seeds(check.prng_key("dropout_key", dropout_key), inputs["query"])
+    traced_mod, terms = (None, {}) if score_mod is None else trace(score_mod, wide, batch, heads)
+
+    alignment = check.one_of("causal_alignment", causal_alignment, ("top_left", "bottom_right"))
+    bottom_right = alignment == "bottom_right"
+    before, after = window(local_window_size, is_causal)
+    static_scale, query_factor = split_scale(scale, head_dim)
+    options = Options(
+        static_scale,
+        limit(before, keys if bottom_right else queries),
+        limit(after, queries if bottom_right else keys),
+        precisions.freeze(precision),
+        bottom_right,
+        softcap=None if softcap is None else check.positive("softcap", softcap),
+        score_mod=traced_mod,
+        dropout_rate=rate,
+        padding_segment_id=check.integer("padding_segment_id", padding_segment_id, -(2**31)),
+        max_segments=None
+        if max_segments is None
+        else check.integer("max_segments", max_segments, 1),
+    )
+    if query_factor is not None and "query_scale" in inputs:
+        inputs["query_scale"] *= query_factor.astype(jnp.float32)
+    elif query_factor is not None:  # NaN in the padding would reach the scale's gradient.
+        inputs["query"] = scaled(positions.without_padding(inputs, options)["query"], query_factor)
+    op = with_terms(*((name, x.ndim) for name, x in terms.items()))
+    return Arguments(op, inputs | terms, options, is_batched, query_factor)
+
+
+def wide_dtype(query: jax.Array) -> jnp.dtype:
+    """That of the logits and the log-sum-exp."""
+    return jnp.dtype(jnp.float64 if query.dtype == jnp.float64 else jnp.float32)
 
 
 def scaled(x: jax.Array, factor: jax.Array) -> jax.Array:
@@ -94,8 +161,8 @@ def _check_heads(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
             "query must be [batch, length, heads, head_dim] or [length, heads, head_dim], "
             f"got shape {query.shape}. Use jax.vmap for further batch dimensions."
         )
-    if query.dtype.name not in _DTYPES:
-        raise TypeError(f"query must have one of the dtypes {_DTYPES}, got {query.dtype}")
+    if query.dtype.name not in (dtypes := DTYPES + fp8.DTYPES):
+        raise TypeError(f"query must have one of the dtypes {dtypes}, got {query.dtype}")
     for name, x in (("key", key), ("value", value)):
         if x.dtype != query.dtype:
             raise TypeError(f"{name} must have the dtype of query, {query.dtype}, got {x.dtype}")
@@ -119,12 +186,12 @@ def _check_heads(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
 
 def _bias(bias: Any) -> jax.Array:
     bias = check.array("bias", bias)
-    if bias.dtype.name in _DTYPES:
+    if bias.dtype.name in DTYPES:
         return bias
     if jnp.issubdtype(bias.dtype, jnp.integer):
         return bias.astype(jnp.float32)
     raise TypeError(
-        f"bias must be an integer or one of {_DTYPES}, got {bias.dtype}. Pass booleans as mask=."
+        f"bias must be an integer or one of {DTYPES}, got {bias.dtype}. Pass booleans as mask=."
     )
 
 
@@ -139,32 +206,75 @@ def _mask(mask: Any) -> jax.Array:
 
 
 def _lengths(name: str, lengths: Any, batch: int) -> jax.Array:
-    lengths = check.array(name, lengths)
-    if not jnp.issubdtype(lengths.dtype, jnp.integer):
-        raise TypeError(f"{name} must hold integers, got {lengths.dtype}")
+    lengths = check.indices(name, lengths)
     if lengths.shape == () and batch == 1:
         lengths = lengths[None]
     if lengths.shape != (batch,):
         raise ValueError(f"{name} must have shape [batch] = {(batch,)}, got {lengths.shape}")
-    if not jnp.can_cast(lengths.dtype, jnp.int32):
-        lengths = jnp.clip(lengths, 0, _LONGEST)
-    return lengths.astype(jnp.int32)
+    return lengths
 
 
-def _scale(scale: Any, head_dim: int) -> tuple[float, jax.Array | None]:
+def _segments(query_ids: Any, key_ids: Any, batch: int, queries: int, keys: int) -> Arrays:
+    if query_ids is None and key_ids is None:
+        return {}
+    if query_ids is None or (key_ids is None and queries != keys):
+        missing = "query" if query_ids is None else "key"
+        raise ValueError(f"{missing}_segment_ids must be given too")
+    segments = {}
+    for side, ids, length in (
+        ("query", query_ids, queries),
+        ("key", query_ids if key_ids is None else key_ids, keys),
+    ):
+        name = f"{side}_segment_ids"
+        ids = check.integers(name, ids)
+        if ids.shape not in ((batch, length), (length,), (1, length)):
+            raise ValueError(
+                f"{name} must have shape [batch, length] = {(batch, length)}, got {ids.shape}"
+            )
+        wide = jnp.int32 if ids.dtype.itemsize <= 4 else jnp.int64
+        segments[f"{side}_segments"] = jnp.broadcast_to(ids.astype(wide), (batch, length))
+    return segments
+
+
+def per_head(name: str, x: Any, shape: tuple[int, ...], layout: str, dtype: Any) -> jax.Array:
+    x = check.array(name, x)
+    if x.dtype.name not in DTYPES:
+        raise TypeError(f"{name} must have one of the dtypes {DTYPES}, got {x.dtype}")
+    return check.broadcastable(name, x, shape, layout).astype(dtype)
+
+
+def _fp8_scales(query: jax.Array, **scales: Any) -> Arrays:
+    if fp8.is_fp8(query):
+        return {name: check.scalar(name, 1.0 if x is None else x) for name, x in scales.items()}
+    for name, x in scales.items():
+        require_fp8(name, x is not None, query)
+    return {}
+
+
+def require_fp8(name: str, is_given: bool, query: jax.Array) -> None:
+    if is_given and not fp8.is_fp8(query):
+        raise TypeError(f"{name} must come with a query in one of {fp8.DTYPES}, got {query.dtype}")
+
+
+def _dropout_rate(rate: Any) -> float:
+    if not 0 <= (number := check.number("dropout_rate", rate)) < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and less than 1, got {rate!r}")
+    return number
+
+
+def split_scale(scale: Any, head_dim: int) -> tuple[float, jax.Array | None]:
+    """The part that is static, and the part that is traced."""
     if scale is None:
         return 1 / math.sqrt(head_dim or 1), None
     if isinstance(scale, jax.core.Tracer) and scale.shape == ():
         return 1.0, jnp.asarray(scale)
-    if isinstance(scale, str | bytes) or getattr(scale, "shape", ()) != ():
-        raise TypeError(f"scale must be a number, got {scale!r}")
-    try:
-        number = float(scale)
-    except TypeError:
-        raise TypeError(f"scale must be a number, got {scale!r}") from None
-    if not math.isfinite(number):
-        raise ValueError(f"scale must be finite, got {scale!r}")
-    return number, None
+    return check.number("scale", scale), None
+
+
+def window(size: Any, is_causal: Any) -> tuple[int | None, int | None]:
+    """How many keys a query sees before and after its own position."""
+    before, after = _window(size)
+    return before, min(after or 0, 0) if check.flag("is_causal", is_causal) else after
 
 
 def _window(size: Any) -> tuple[int | None, int | None]:
@@ -182,7 +292,7 @@ def _window(size: Any) -> tuple[int | None, int | None]:
     return max(before, -_LONGEST), max(after, -_LONGEST)
 
 
-def _limit(reach: int | None, length: int) -> int | None:
+def limit(reach: int | None, length: int) -> int | None:
     """Drops a limit that hides nothing, so that the call gets the plainer kernel."""
     if reach is None or (isinstance(length, int) and reach >= length - 1):
         return None

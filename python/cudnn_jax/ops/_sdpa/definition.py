@@ -1,82 +1,102 @@
 """Attention in plain JAX. Logits are `[batch, heads, queries, keys]`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
-from cudnn_jax.ops._sdpa.options import Options, hides, sum_to_shape, within
+from cudnn_jax.ops._sdpa import dropout, fp8, positions, scores, sinks
+from cudnn_jax.ops._sdpa.options import Options, hides
+from cudnn_jax.ops._sdpa.positions import keep
 
 
 def forward(arrays: Arrays, options: Options) -> Arrays:
-    query, key, value = _without_padding(arrays)
-    logits = _logits(query, key, arrays, options)
-    # Not read off the peak: XLA's max on a CPU drops NaN, which would then pass for no key.
-    blind = (logits == -jnp.inf).all(-1, keepdims=True)
-    peak = jax.lax.stop_gradient(logits.max(-1, keepdims=True, initial=-jnp.inf))
-    peak = jnp.where(blind, 0, peak)
-    weights = jnp.exp(logits - peak)
-    total = jnp.where(blind, 1, weights.sum(-1, keepdims=True))
-    out = _mix_keys(weights / total, value, options)
-    lse = jnp.where(blind, -jnp.inf, peak + jnp.log(total))
-    return {
-        "out": jnp.where(blind.swapaxes(1, 2), 0, out).astype(value.dtype),
-        "lse": lse[..., 0].swapaxes(1, 2),
-    }
+    plain = functools.partial(_forward, options=options)
+    return fp8.forward(
+        functools.partial(sinks.forward, plain, options=options), arrays, jnp.float32
+    )
 
 
 def backward(arrays: Arrays, options: Options) -> Arrays:
     """Trusts the `out` and `lse` that it is given, which may cover further keys."""
-    query, key, value = _without_padding(arrays)
-    logits = _logits(query, key, arrays, options)
-    lse = arrays["lse"][..., None]
-    counts = lse != -jnp.inf
-    if "query_lengths" in arrays:
-        counts &= within(arrays["query_lengths"], query.shape[1])
-    out, d_out, lse = (jnp.where(counts, x, 0) for x in (arrays["out"], arrays["d_out"], lse))
+    plain = functools.partial(_backward, options=options)
+    return fp8.backward(
+        functools.partial(sinks.backward, plain, options=options), arrays, jnp.float32
+    )
 
-    baseline = (out.astype(logits.dtype) * d_out.astype(logits.dtype)).sum(-1, keepdims=True)
-    if "d_lse" in arrays:
-        baseline -= jnp.where(counts, arrays["d_lse"][..., None], 0)
-    weights = jnp.exp(logits - lse.swapaxes(1, 2))
-    d_logits = weights * (_pair(d_out, value, options) - baseline.swapaxes(1, 2))
-    gradients = {
-        "query": _mix_keys(d_logits, key, options) * options.scale,
-        "key": _mix_queries(d_logits, query, key.shape[2], options) * options.scale,
-        "value": _mix_queries(weights, d_out, key.shape[2], options),
+
+def _forward(arrays: Arrays, options: Options) -> Arrays:
+    query, key, value = positions.without_padding(arrays, options).values()
+    logits = _logits(_pair(query, key, options) * options.scale, arrays, options)
+    # Not read off the peak: XLA's max on a CPU drops NaN, which would then pass for no key.
+    blind = (logits == -jnp.inf).all(-1, keepdims=True)
+    largest = jax.lax.stop_gradient(logits.max(-1, keepdims=True, initial=-jnp.inf))
+    peak = jnp.where(blind, 0, largest)
+    weights = jnp.exp(logits - peak)
+    total = jnp.where(blind, 1, weights.sum(-1, keepdims=True))
+    out = _mix_keys(_dropped(weights / total, arrays, options), value, options)
+    lse = jnp.where(blind, -jnp.inf, peak + jnp.log(total))
+    results = {
+        "out": jnp.where(blind.swapaxes(1, 2), 0, out).astype(value.dtype),
+        "lse": lse[..., 0].swapaxes(1, 2),
+        "max_logit": largest.max((2, 3), initial=-jnp.inf),
     }
-    if "bias" in arrays:
-        gradients["bias"] = sum_to_shape(d_logits, arrays["bias"].shape)
+    if "seeds" in arrays:
+        results["draw"] = jnp.zeros_like(arrays["seeds"][..., 0])
+    return results
+
+
+def _backward(arrays: Arrays, options: Options) -> Arrays:
+    arrays = dropout.checked(arrays, jnp.uint32(0))
+    query, key, value = positions.without_padding(arrays, options).values()
+    learnt = scores.operands(arrays, options) | {n: arrays[n] for n in ("bias",) if n in arrays}
+    logits, pull_back = jax.vjp(
+        lambda products, learnt: _logits(products, arrays | learnt, options),
+        _pair(query, key, options) * options.scale,
+        {name: x for name, x in learnt.items() if jnp.issubdtype(x.dtype, jnp.floating)},
+    )
+    counts = keep(positions.real_tokens("query", arrays, options), arrays["lse"] != -jnp.inf, False)
+    out, d_out, lse = (keep(counts, arrays[name]) for name in ("out", "d_out", "lse"))
+
+    baseline = (out.astype(logits.dtype) * d_out.astype(logits.dtype)).sum(-1)
+    if "d_lse" in arrays:
+        baseline -= keep(counts, arrays["d_lse"])
+    weights = jnp.exp(logits - lse.swapaxes(1, 2)[..., None])
+    d_weights = _dropped(_pair(d_out, value, options), arrays, options)
+    d_products, gradients = pull_back(weights * (d_weights - baseline.swapaxes(1, 2)[..., None]))
+    gradients |= {
+        "query": _mix_keys(d_products, key, options) * options.scale,
+        "key": _mix_queries(d_products, query, key.shape[2], options) * options.scale,
+        "value": _mix_queries(_dropped(weights, arrays, options), d_out, key.shape[2], options),
+    }
     return {f"d_{name}": x.astype(arrays[name].dtype) for name, x in gradients.items()}
 
 
-def _without_padding(arrays: Arrays) -> list[jax.Array]:
-    """Query, key and value, with zeros past their lengths: a weight of 0 does not stop a NaN."""
-    lengths = {"query": "query_lengths", "key": "key_lengths", "value": "key_lengths"}
-    return [
-        jnp.where(within(arrays[length], arrays[name].shape[1]), arrays[name], 0)
-        if length in arrays
-        else arrays[name]
-        for name, length in lengths.items()
-    ]
-
-
-def _logits(query: jax.Array, key: jax.Array, arrays: Arrays, options: Options) -> jax.Array:
-    """Scaled and biased, and -inf where the query does not see the key."""
-    logits = _pair(query, key, options) * options.scale
-    row = jnp.arange(query.shape[1])[None, None, :, None]
-    column = jnp.arange(key.shape[1])[None, None, None, :]
-    visible = arrays.get("mask", jnp.ones((1, 1, 1, 1), bool))
+def _logits(scaled: jax.Array, arrays: Arrays, options: Options) -> jax.Array:
+    """Modified and biased, and -inf where the query does not see the key."""
+    visible = positions.visible(arrays, options)
+    if "bias" in arrays:
+        visible &= ~hides(arrays["bias"])
+    query_index, key_index = positions.positions(arrays, options)
+    if options.score_mod:  # Where it is hidden its derivative may be anything, and 0 * inf is NaN.
+        scaled, query_index, key_index = (
+            jnp.where(visible, x, 0) for x in (scaled, query_index, key_index)
+        )
+    logits = scores.modify(
+        scaled, query_index, key_index, scores.operands(arrays, options), options
+    )
+    if options.score_mod:
+        visible &= ~hides(logits)
     if "bias" in arrays:
         logits += arrays["bias"].astype(logits.dtype)
-        visible &= ~hides(arrays["bias"])
-    if options.keys_before is not None:
-        visible &= column >= row - options.keys_before
-    if options.keys_after is not None:
-        visible &= column <= row + options.keys_after
-    for name, position in (("query_lengths", row), ("key_lengths", column)):
-        if name in arrays:
-            visible &= position < arrays[name][:, None, None, None]
     return jnp.where(visible, logits, -jnp.inf)
+
+
+def _dropped(weights: jax.Array, arrays: Arrays, options: Options) -> jax.Array:
+    if "seeds" not in arrays:
+        return weights
+    return weights * dropout.factors(arrays["seeds"], options.dropout_rate, weights)
 
 
 def _pair(per_query: jax.Array, per_key: jax.Array, options: Options) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Attention's static options, and what they mean for a single query and key."""
+"""Attention's static options."""
 
 import dataclasses
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.precision import Frozen
+from cudnn_jax.ops._sdpa.score_mod import ScoreMod
 
 # From here down, float32 cannot hold a logit beside the bias.
 _HIDING_BIAS = -(2.0**23)
@@ -15,19 +16,35 @@ _HIDING_BIAS = -(2.0**23)
 class Options:
     scale: float
     keys_before: int | None
-    """Query `i` sees keys `i - keys_before` to `i + keys_after`. None is no limit."""
+    """A query at position `i` sees keys `i - keys_before` to `i + keys_after`. None is no limit."""
     keys_after: int | None
     precision: Frozen
+    bottom_right: bool = False
+    """A sequence's last query has the position of its last key."""
+    origin: tuple[int, int] = (0, 0)
+    """The positions of the first query and the first key."""
+    softcap: float | None = None
+    score_mod: ScoreMod | None = None
+    dropout_rate: float = 0.0
+    padding_segment_id: int = -1
+    max_segments: int | None = None
+
+    @property
+    def band(self) -> tuple[int | None, int | None]:
+        """`keys_before` and `keys_after` for indices into the arrays, which begin at `origin`."""
+        shift = self.origin[0] - self.origin[1]
+        return (
+            None if self.keys_before is None else self.keys_before - shift,
+            None if self.keys_after is None else self.keys_after + shift,
+        )
+
+    def replace(self, **changes: object) -> "Options":
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
 
 def hides(bias: jax.Array) -> jax.Array:
-    """Where a bias stands for a mask, as -inf, `finfo.min` and -1e9 do."""
+    """Where a bias or a modified score stands for a mask, as -inf, `finfo.min` and -1e9 do."""
     return bias <= max(float(jnp.finfo(bias.dtype).min), _HIDING_BIAS)
-
-
-def within(lengths: jax.Array, size: int) -> jax.Array:
-    """Which rows of a `[batch, size, heads, head_dim]` array are not padding."""
-    return (jnp.arange(size)[None] < lengths[:, None])[:, :, None, None]
 
 
 def sum_to_shape(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:

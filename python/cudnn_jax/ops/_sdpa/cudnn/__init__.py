@@ -1,0 +1,1 @@
+"""Attention on cuDNN: the glue around its steps. The usual call needs none of it."""
