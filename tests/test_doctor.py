@@ -22,6 +22,6 @@ def test_notices_a_wrong_result(factor, monkeypatch, capsys):
         out = ops.sdpa_forward_jax(*inputs, implementation=implementation)
         return out if implementation == "xla" else out * factor
 
-    monkeypatch.setitem(_doctor.PROBES, "sdpa", (faulty, [(1, 16, 2, 8)] * 3))
+    monkeypatch.setattr(_doctor, "PROBES", {"sdpa": _doctor.Probe(faulty, [(1, 16, 2, 8)] * 3)})
     assert _cli.main(["doctor"]) == 1
     assert "problem: sdpa differs" in capsys.readouterr().out

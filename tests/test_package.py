@@ -6,6 +6,7 @@ import importlib
 import re
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -79,7 +80,7 @@ def test_without_the_extension_the_definitions_run():
 @pytest.mark.parametrize("path", [path for path in SOURCES if ">>>" in SOURCES[path]], ids=str)
 def test_docstring_examples(path):
     module = importlib.import_module(".".join(["cudnn_jax", *path.with_suffix("").parts]))
-    names = {"jnp": jnp, "cudnn_jax": cudnn_jax, "ops": cudnn_jax.ops}
+    names = {"jax": jax, "jnp": jnp, "cudnn_jax": cudnn_jax, "ops": cudnn_jax.ops}
     results = doctest.testmod(module, extraglobs=names)
     assert results.attempted and not results.failed
 

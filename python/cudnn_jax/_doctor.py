@@ -6,7 +6,7 @@ import importlib.metadata
 import platform
 import shutil
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +17,49 @@ from cudnn_jax._primitive import ffi
 from cudnn_jax._runtime import native
 from cudnn_jax._runtime.step import Unsupported
 
-# For each op, a call and the shapes of its inputs.
-PROBES: dict[str, tuple[Callable[..., jax.Array], list[tuple[int, ...]]]] = {
-    "sdpa": (
+
+class Probe(NamedTuple):
+    call: Callable[..., jax.Array]
+    """Takes the inputs, and `implementation=`."""
+    shapes: list[tuple[int, ...]]
+    has_backward: bool = True
+    kernel: str = "cudnn"
+
+
+def _on_a_mesh_of_one(*inputs: Any, **options: Any) -> jax.Array:
+    mesh = jax.sharding.Mesh(jax.local_devices()[:1], ("context",))
+    attend = functools.partial(
+        ops.context_parallel_sdpa_forward_jax, axis_name="context", is_causal=True, **options
+    )
+    spec = jax.sharding.PartitionSpec(None, "context")
+    return jax.shard_map(attend, mesh=mesh, in_specs=spec, out_specs=spec)(*inputs)
+
+
+_PAGES: dict[str, Any] = {
+    "page_table": np.array([[3, 0], [1, 2]]),
+    "key_value_seq_lengths": np.array([100, 70]),
+    "query_offsets": np.array([0, 39, 40]),
+}
+
+
+def _update(*inputs: Any, implementation: Any) -> jax.Array:
+    key, value, pool = inputs
+    return ops.kv_cache_update_forward_jax(key, value, pool, **_PAGES).key_pool
+
+
+PROBES = {
+    "sdpa": Probe(
         functools.partial(ops.sdpa_forward_jax, is_causal=True),
         [(2, 256, 4, 64), (2, 256, 2, 64), (2, 256, 2, 64)],
+    ),
+    "context_parallel_sdpa": Probe(_on_a_mesh_of_one, [(1, 128, 2, 64)] * 3),
+    "paged_attention": Probe(
+        functools.partial(ops.paged_attention_forward_jax, **_PAGES),
+        [(40, 4, 64), (4, 64, 2, 2, 64)],
+        has_backward=False,
+    ),
+    "kv_cache_update": Probe(
+        _update, [(40, 2, 64), (40, 2, 64), (4, 64, 2, 2, 64)], has_backward=False, kernel="xla"
     ),
 }
 _TOLERANCE = 2 * float(jnp.finfo(jnp.bfloat16).eps)
@@ -44,7 +82,7 @@ def examine(*, require_gpu: bool) -> bool:
     problems = _examine_absence(require_gpu) if device is None else _examine_libraries(device)
     with testing.emulate() if device is None else contextlib.nullcontext():
         for name in PROBES:
-            problems += _examine_op(name, "emulated cudnn" if device is None else "cudnn")
+            problems += _examine_op(name, is_emulated=device is None)
     return _conclude(problems)
 
 
@@ -65,16 +103,19 @@ def _examine_libraries(device: int) -> list[str]:
     return []
 
 
-def _examine_op(name: str, label: str) -> list[str]:
-    function, shapes = PROBES[name]
+def _examine_op(name: str, *, is_emulated: bool) -> list[str]:
+    function, shapes, has_backward, kernel = PROBES[name]
+    label = f"emulated {kernel}" if is_emulated and kernel != "xla" else kernel
+    label += ", forward and backward" if has_backward else ", forward"
     rng = np.random.default_rng(0)
     inputs = [jnp.asarray(rng.standard_normal(shape), jnp.bfloat16) for shape in shapes]
 
     @functools.partial(jax.jit, static_argnums=0)
     def run(implementation: str, *inputs: jax.Array) -> Any:
-        out, pull_back = jax.vjp(
-            functools.partial(function, implementation=implementation), *inputs
-        )
+        call = functools.partial(function, implementation=implementation)
+        if not has_backward:
+            return [call(*inputs)]
+        out, pull_back = jax.vjp(call, *inputs)
         return out, *pull_back(jnp.cos(jnp.arange(out.size)).reshape(out.shape).astype(out.dtype))
 
     try:
@@ -91,13 +132,13 @@ def _examine_op(name: str, label: str) -> list[str]:
     passed = error_size <= _TOLERANCE
     _show(
         name,
-        f"{'ok' if passed else 'FAILED'}: {label}, forward and backward, error {error_size:.1e}",
+        f"{'ok' if passed else 'FAILED'}: {label}, error {error_size:.1e}",
     )
     return [] if passed else [f"{name} differs from its float32 definition"]
 
 
 def _show(label: str, value: object) -> None:
-    print(f"{label:<11} {value}", flush=True)
+    print(f"{label:<21} {value}", flush=True)
 
 
 def _conclude(problems: list[str]) -> bool:

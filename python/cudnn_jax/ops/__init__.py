@@ -1,5 +1,20 @@
 """The ops, named `<op>_<forward|backward>_jax`."""
 
+from cudnn_jax.ops._context_parallel.api import (
+    context_parallel_sdpa_backward_jax,
+    context_parallel_sdpa_forward_jax,
+)
+from cudnn_jax.ops._paged_attention.api import (
+    kv_cache_update_forward_jax,
+    paged_attention_forward_jax,
+)
 from cudnn_jax.ops._sdpa.api import sdpa_backward_jax, sdpa_forward_jax
 
-__all__ = ["sdpa_backward_jax", "sdpa_forward_jax"]
+__all__ = [
+    "context_parallel_sdpa_backward_jax",
+    "context_parallel_sdpa_forward_jax",
+    "kv_cache_update_forward_jax",
+    "paged_attention_forward_jax",
+    "sdpa_backward_jax",
+    "sdpa_forward_jax",
+]

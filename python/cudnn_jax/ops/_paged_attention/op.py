@@ -1,0 +1,28 @@
+"""The declarations. Only heads are parallel: any sequence may use any page."""
+
+from cudnn_jax._primitive.declaration import Op, Pass
+from cudnn_jax.ops._paged_attention import cudnn, definition
+
+_POOLS = {"key_pool": "p z n h", "value_pool": "p z n v", "pool": "p z n c h"}
+_ADDRESSES = {"page_table": "b m", "key_lengths": "b", "query_offsets": "o"}
+
+PAGED_ATTENTION = Op(
+    name="paged_attention",
+    inputs={"query": "t n h", **_POOLS, **_ADDRESSES, "sinks": "n"},
+    outputs={"out": "t n v", "lse": "t n"},
+    residuals=frozenset({"lse"}),
+    parallel=("n",),
+    forward=Pass(definition.forward, {"cudnn": cudnn.forward}),
+    backward=None,
+)
+
+# XLA's scatter writes in place and touches only the new rows, so this op needs no kernel of ours.
+KV_CACHE_UPDATE = Op(
+    name="kv_cache_update",
+    inputs={**_POOLS, "key": "t n h", "value": "t n v", **_ADDRESSES},
+    outputs={f"new_{name}": dims for name, dims in _POOLS.items()},
+    statistics=frozenset(f"new_{name}" for name in _POOLS),
+    parallel=("n",),
+    forward=Pass(definition.update, {}),
+    backward=None,
+)
