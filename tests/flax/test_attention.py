@@ -11,7 +11,7 @@ from flax import nnx
 
 import cudnn_jax
 import cudnn_jax.flax
-from tests.support.compare import assert_same, normal
+from tests.support.compare import assert_same, normal, wide
 from tests.support.transforms import emulated_devices, make_mesh
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -108,24 +108,39 @@ def test_nnx_layer_with_a_mask_and_with_its_decode_cache(tokens):
 
 
 @both_apis
-def test_dropout_falls_back_to_flax(api):
-    q, k, v = (normal(seed, (2, 8, 2, 8)) for seed in range(3))
-    dropout = {"dropout_rate": 0.5, "dropout_rng": jax.random.key(0)}
-    ours = functools.partial(OURS[api].dot_product_attention, q, k, v, is_causal=True, **dropout)
-    causal = np.tri(8)[None, None]
-
-    with pytest.warns(cudnn_jax.FallbackWarning, match="dropout"):
-        actual = ours()
-    assert_same(actual, api.dot_product_attention(q, k, v, mask=causal, **dropout), tolerance=0)
-    assert_same(ours(implementation="xla"), actual, tolerance=0)
-    with pytest.warns(cudnn_jax.FallbackWarning):
-        assert "not cudnn: it does not support dropout" in str(cudnn_jax.explain(lambda: ours()))
-    with pytest.raises(cudnn_jax.UnsupportedError, match="dropout"):
-        ours(implementation="cudnn")
-    assert_same(
-        ours(deterministic=True, implementation="cudnn"),
-        api.dot_product_attention(q, k, v, mask=causal, dtype="float32"),
+@pytest.mark.parametrize("batch", [pytest.param((), marks=pytest.mark.thorough), (3, 2)], ids=str)
+def test_dropout_that_heads_share_has_flaxs_own_bits(api, batch):
+    inputs = [normal(seed, (*batch, 8, 2, 8)) for seed in range(3)]
+    options = {"dropout_rate": 0.25, "dropout_rng": jax.random.key(0)}
+    mask = np.tri(8).reshape(*[1] * len(batch), 1, 8, 8)
+    expected = with_gradients(
+        functools.partial(api.dot_product_attention, mask=mask, dtype="float32", **options), *inputs
     )
+    for hiding in ({"mask": mask}, {"is_causal": True}):
+        actual = jax.jit(functools.partial(with_gradients, on_cudnn(api, **options, **hiding)))(
+            *inputs
+        )
+        assert_same(actual, expected, 2**-5)
+
+
+@both_apis
+def test_dropout_for_each_head_equals_flaxs_in_distribution(api):
+    shapes = [(4, 6, 7), (5, 6, 7), (5, 6, 7)]
+    inputs = [
+        jnp.broadcast_to(normal(i, shape), (2, 2000, *shape)) for i, shape in enumerate(shapes)
+    ]
+    options = {"dropout_rate": 0.25, "dropout_rng": jax.random.key(0), "broadcast_dropout": False}
+    actual, expected = (
+        wide(f(*inputs, **options)) for f in (on_cudnn(api), api.dot_product_attention)
+    )
+    assert (actual[0] != actual[1]).any()
+    for moment in (np.mean, np.std):
+        assert_same(moment(actual, (0, 1)), moment(expected, (0, 1)), 0.03)
+    assert_same(
+        on_cudnn(api)(*inputs, **options, deterministic=True), api.dot_product_attention(*inputs)
+    )
+    with pytest.raises(TypeError, match=r"^dropout_rng must"):
+        on_cudnn(api)(*inputs, dropout_rate=0.25)
 
 
 def test_sown_weights_are_not_lost(tokens):
@@ -134,3 +149,8 @@ def test_sown_weights_are_not_lost(tokens):
     with pytest.warns(cudnn_jax.FallbackWarning, match="sow_weights"):
         _, state = layer.apply(weights, tokens, sow_weights=True, mutable=["intermediates"])
     assert state["intermediates"]["attention_weights"][0].shape == (2, 2, 6, 6)
+    sow = functools.partial(layer.apply, weights, sow_weights=True, mutable=["intermediates"])
+    with pytest.warns(cudnn_jax.FallbackWarning):
+        assert "not cudnn: it does not support sow_weights" in str(cudnn_jax.explain(sow, tokens))
+    with cudnn_jax.config(implementation="cudnn"), pytest.raises(cudnn_jax.UnsupportedError):
+        sow(tokens)

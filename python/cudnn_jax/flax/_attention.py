@@ -2,26 +2,50 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from cudnn_jax import ops
 from cudnn_jax._primitive import config
-from cudnn_jax._primitive.errors import fall_back
+from cudnn_jax._primitive.errors import fall_back, is_a_fallback
 from cudnn_jax._primitive.explain import Choice, tell, types_of
 from cudnn_jax.ops import _arguments as check
 
 
+class Dropout(NamedTuple):
+    rate: float
+    key: jax.Array | None
+    is_shared: bool
+    """Flax's `broadcast_dropout`: one mask serves every sequence and head."""
+
+    @classmethod
+    def of(cls, rate: float, key: Any, is_shared: bool, deterministic: bool) -> "Dropout":
+        if deterministic or not rate > 0:
+            return cls(0.0, None, False)
+        return cls(rate, check.prng_key("dropout_rng", key), is_shared)
+
+
 def attend(
-    query: jax.Array, key: jax.Array, value: jax.Array, bias: Any, mask: Any, **options: Any
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: Any,
+    mask: Any,
+    dropout: Dropout,
+    **options: Any,
 ) -> jax.Array:
-    """`sdpa_forward_jax` with Flax's numeric masks, and any number of batch dimensions."""
+    """`sdpa_forward_jax` with Flax's numeric masks and dropout, and any batch dimensions."""
     if mask is not None:
         mask = check.array("mask", mask).astype(bool)
     if query.ndim <= 4:
-        return ops.sdpa_forward_jax(query, key, value, bias, mask, **options)
+        call: Callable[..., Any] = functools.partial(
+            ops.sdpa_forward_jax, query, key, value, bias, **options
+        )
+        if dropout.rate and dropout.is_shared:
+            return _with_shared_dropout(call, mask, dropout, (query.shape[-3], key.shape[-3]))
+        return call(mask, dropout_rate=dropout.rate, dropout_key=dropout.key)
 
     for name, x in (("key", key), ("value", value)):
         if x.shape[:-3] != query.shape[:-3]:
@@ -38,8 +62,33 @@ def attend(
 
     (bias, bias_axis), (mask, mask_axis) = by_lane("bias", bias), by_lane("mask", mask)
     key, value = _mapped_like(query, key), _mapped_like(query, value)
-    lane: Callable[..., jax.Array] = functools.partial(attend, **options)
-    return jax.vmap(lane, (0, 0, 0, bias_axis, mask_axis))(query, key, value, bias, mask)
+
+    def lane(dropout_key: jax.Array | None, *arrays: Any) -> jax.Array:
+        query, key, value, bias, mask = arrays
+        return attend(query, key, value, bias, mask, dropout._replace(key=dropout_key), **options)
+
+    if dropout.key is None or dropout.is_shared:
+        keys, keys_axis = dropout.key, None
+    else:
+        keys, keys_axis = _mapped_like(query, jax.random.split(dropout.key, len(query))), 0
+    axes = (keys_axis, 0, 0, 0, bias_axis, mask_axis)
+    return jax.vmap(lane, axes)(keys, query, key, value, bias, mask)
+
+
+def _with_shared_dropout(
+    call: Callable[..., Any], mask: jax.Array | None, dropout: Dropout, shape: tuple[int, int]
+) -> jax.Array:
+    """cuDNN cannot share a mask, so this is attention over the kept keys, times their share."""
+    assert dropout.key is not None
+    _, lse = call(mask, return_residual=True)
+    kept = jax.random.bernoulli(dropout.key, 1 - dropout.rate, shape)
+    if mask is not None:
+        kept = jnp.logical_and(
+            *(jnp.expand_dims(x, range(max(mask.ndim, 2) - x.ndim)) for x in (kept, mask))
+        )
+    out, kept_lse = call(kept, return_residual=True)
+    share = jnp.exp(kept_lse - jnp.where(lse == -jnp.inf, 0, lse)) / (1 - dropout.rate)
+    return (out * share[..., None]).astype(out.dtype)
 
 
 def _mapped_like(query: jax.Array, x: jax.Array) -> jax.Array:
@@ -60,8 +109,7 @@ def needs_flax(
     if not used:
         return False
     settings, listed = config.current(implementation), ", ".join(used)
-    has_kernels = settings.emulate or jax.default_backend() == "gpu"
-    if settings.implementation != "xla" and (has_kernels or settings.implementation):
+    if is_a_fallback(settings, on_gpu=jax.default_backend() == "gpu"):
         fall_back(settings, f"No kernel supports dot_product_attention with {listed}.")
     refusals = {"cudnn": f"it does not support {listed}"}
     operands = types_of({"query": query})

@@ -9,7 +9,7 @@ from flax.linen.dtypes import promote_dtype
 from flax.typing import PrecisionLike
 
 from cudnn_jax._primitive.config import Implementation
-from cudnn_jax.flax._attention import attend, needs_flax, with_causal_mask
+from cudnn_jax.flax._attention import Dropout, attend, needs_flax, with_causal_mask
 
 __all__ = ["dot_product_attention"]
 
@@ -38,8 +38,8 @@ def dot_product_attention(
 ) -> jax.Array:
     """`flax.linen.dot_product_attention` on `ops.sdpa_forward_jax`; pass it as `attention_fn`.
 
-    The softmax is always in float32, and a query that sees no key gives zeros. Dropout,
-    `sow_weights` and custom einsums fall back to Flax's own function.
+    The softmax is always in float32, and a query that sees no key gives zeros. Dropout is fastest
+    with `broadcast_dropout=False`. `sow_weights` and custom einsums fall back to Flax's function.
 
     `is_causal` is faster than a causal mask. Bind it with `functools.partial`, and leave it off
     in a layer with `decode=True`, whose single query is not at position 0.
@@ -48,13 +48,13 @@ def dot_product_attention(
     if not needs_flax(
         query,
         implementation,
-        dropout=dropout_rate > 0 and not deterministic,
         sow_weights=module is not None,
         custom_einsums=any(einsums),
     ):
         query, key, value = promote_dtype(query, key, value, dtype=dtype)
         options = {"is_causal": is_causal, "precision": precision, "implementation": implementation}
-        return attend(query, key, value, bias, mask, **options)
+        dropout = Dropout.of(dropout_rate, dropout_rng, broadcast_dropout, deterministic)
+        return attend(query, key, value, bias, mask, dropout, **options)
 
     return nn.dot_product_attention(
         query,

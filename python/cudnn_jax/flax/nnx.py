@@ -9,7 +9,7 @@ from flax.nnx.nn import dtypes
 from flax.typing import PrecisionLike
 
 from cudnn_jax._primitive.config import Implementation
-from cudnn_jax.flax._attention import attend, needs_flax, with_causal_mask
+from cudnn_jax.flax._attention import Dropout, attend, needs_flax, with_causal_mask
 
 __all__ = ["dot_product_attention"]
 
@@ -34,19 +34,19 @@ def dot_product_attention(
 ) -> jax.Array:
     """`flax.nnx.dot_product_attention` on `ops.sdpa_forward_jax`; pass it as `attention_fn`.
 
-    The softmax is always in float32, and a query that sees no key gives zeros. Dropout and
-    `sow_weights` fall back to Flax's own function. Calling the layer with `is_causal=True` is
-    faster than giving it a causal mask.
+    The softmax is always in float32, and a query that sees no key gives zeros. Dropout is fastest
+    with `broadcast_dropout=False`. `sow_weights` falls back to Flax's own function. Calling the
+    layer with `is_causal=True` is faster than giving it a causal mask.
     """
     if not needs_flax(
         query,
         implementation,
-        dropout=dropout_rate > 0 and not deterministic,
         sow_weights=module is not None,
     ):
         query, key, value = promote_dtype((query, key, value), dtype=dtype)
         options = {"is_causal": is_causal, "precision": precision, "implementation": implementation}
-        return attend(query, key, value, bias, mask, **options)
+        dropout = Dropout.of(dropout_rate, dropout_rng, broadcast_dropout, deterministic)
+        return attend(query, key, value, bias, mask, dropout, **options)
 
     return nnx.dot_product_attention(
         query,
