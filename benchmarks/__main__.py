@@ -9,9 +9,13 @@ from typing import Any
 
 import jax
 
-from benchmarks import attention, harness, report
+from benchmarks import attention, attention_options, harness, report, serving
 from cudnn_jax._primitive import ffi
 from cudnn_jax._runtime import native
+
+
+def all_rows() -> list[harness.Row]:
+    return [*attention.rows(), *attention_options.rows(), *serving.rows()]
 
 
 def main() -> None:
@@ -20,7 +24,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write the results here")
     arguments = parser.parse_args()
 
-    every_row = attention.rows()
+    every_row = all_rows()
     rows = [row for row in every_row if re.search(arguments.filter, row.name)]
     if not rows:
         parser.error(f"no row matches; the rows are {', '.join(row.name for row in every_row)}")

@@ -1,5 +1,6 @@
 """Attention's rows: shapes from real models, and the peers on them."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -22,7 +23,7 @@ def _flash_attention_3(
     return flash_mha(query, key, value, is_causal=is_causal, window_size=local_window_size)
 
 
-def _candidates(**options: Any) -> dict[str, Function]:
+def candidates_with(**options: Any) -> dict[str, Function]:
     functions: dict[str, Function] = {
         OURS: functools.partial(ops.sdpa_forward_jax, implementation="cudnn"),
         "jax.nn default": jax.nn.dot_product_attention,
@@ -32,7 +33,7 @@ def _candidates(**options: Any) -> dict[str, Function]:
     return {name: functools.partial(function, **options) for name, function in functions.items()}
 
 
-def _row(
+def row(
     name: str,
     description: str,
     query: tuple[int, int, int, int],
@@ -50,7 +51,7 @@ def _row(
     shapes = (query, key, key, bias) if bias else (query, key, key)
     description = f"{list(query)}, {description}"
     return Row(
-        name, description, shapes, _candidates(**options), flops, None if keys else 2.5 * flops
+        name, description, shapes, candidates_with(**options), flops, None if keys else 2.5 * flops
     )
 
 
@@ -62,7 +63,7 @@ def _chain() -> Row:
             query = attend(query, key, value) * 1.5
         return query
 
-    candidates = {name: functools.partial(chained, f) for name, f in _candidates().items()}
+    candidates = {name: functools.partial(chained, f) for name, f in candidates_with().items()}
     description = f"{list(shape)}, {CHAIN_LINKS} calls in a row, each followed by a multiply"
     flops = CHAIN_LINKS * 4 * math.prod(shape) * shape[1]
     return Row("sdpa/chain", description, (shape,) * 3, candidates, flops, None)
@@ -73,20 +74,23 @@ def rows() -> list[Row]:
     causal: dict[str, Any] = {"is_causal": True, "visible": 0.5}
     lengths = np.random.default_rng(0).integers(256, 513, 32, np.int32)
     return [
-        _row("sdpa/causal", "causal", llm, **causal),
-        _row("sdpa/full", "not causal", llm),
-        _row("sdpa/grouped", "causal, 8 key heads", (2, 8192, 32, 128), key_heads=8, **causal),
-        _row("sdpa/encoder", "not causal", (32, 1024, 16, 64)),
-        _row(
-            "sdpa/window",
-            "causal, window of 1024",
-            llm,
-            is_causal=True,
-            local_window_size=(1023, 0),
-            visible=7 / 32,
+        row("sdpa/causal", "causal", llm, **causal),
+        row("sdpa/full", "not causal", llm),
+        row("sdpa/grouped", "causal, 8 key heads", (2, 8192, 32, 128), key_heads=8, **causal),
+        row("sdpa/encoder", "not causal", (32, 1024, 16, 64)),
+        dataclasses.replace(
+            row(
+                "sdpa/window",
+                "causal, window of 1024",
+                llm,
+                is_causal=True,
+                local_window_size=(1023, 0),
+                visible=7 / 32,
+            ),
+            baselines={"causal": candidates_with(is_causal=True)[OURS]},
         ),
-        _row("sdpa/vit", "not causal", (256, 197, 12, 64)),
-        _row(
+        row("sdpa/vit", "not causal", (256, 197, 12, 64)),
+        row(
             "sdpa/padded",
             "lengths from 256 to 512",
             (32, 512, 16, 64),
@@ -94,7 +98,14 @@ def rows() -> list[Row]:
             key_value_seq_lengths=lengths,
             visible=float(np.mean(np.square(lengths / 512))),
         ),
-        _row("sdpa/bias", "bias [1, N, T, S]", (16, 1024, 16, 64), bias=(1, 16, 1024, 1024)),
-        _row("sdpa/decode", "4096 keys, 8 key heads", (64, 1, 32, 128), keys=4096, key_heads=8),
+        row("sdpa/bias", "bias [1, N, T, S]", (16, 1024, 16, 64), bias=(1, 16, 1024, 1024)),
+        row("sdpa/decode", "4096 keys, 8 key heads", (64, 1, 32, 128), keys=4096, key_heads=8),
+        row(
+            "sdpa/decode-long",
+            "131072 keys, 8 key heads",
+            (1, 1, 32, 128),
+            keys=131072,
+            key_heads=8,
+        ),
         _chain(),
     ]

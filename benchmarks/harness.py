@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from benchmarks import pytorch
 
 OURS = "cudnn-jax"
 ROUNDS = 15
@@ -32,6 +35,15 @@ class Row:
     """Of the forward pass, counting only what is needed."""
     backward_flops: float | None
     """None for a row that is forward only."""
+    constants: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Further arrays, which every candidate takes by name. They are traced, as in a model."""
+    prepare: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    """For a candidate that wants its inputs in another form, the conversion. It is not timed."""
+    baselines: Mapping[str, Function] = dataclasses.field(default_factory=dict)
+    """Other calls to time beside these. They compute something else, so they are not checked."""
+    torch_peers: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    """Each takes the constants, and gives a function of PyTorch tensors."""
+    tolerance: float = TOLERANCE
 
 
 def measure_limits() -> dict[str, float]:
@@ -52,9 +64,9 @@ def measure(row: Row, limits: Mapping[str, float]) -> list[dict[str, Any]]:
 
     records = []
     for label, wrap, flops, nbytes in passes:
-        functions = {name: functools.partial(wrap, f) for name, f in row.candidates.items()}
-        calls, notes = _checked_calls(functions, (inputs, d_out))
+        calls, notes = _checked_calls(row, wrap, inputs, d_out)
         seconds = time_in_turn(calls)
+        baselines = {name: round(seconds.pop(name) * 1e6, 1) for name in row.baselines}
         floor = max(flops / limits["flops"], nbytes / limits["bytes"])
         fastest_peer = min(s for name, s in seconds.items() if name not in (OURS, *notes))
         records.append(
@@ -64,6 +76,7 @@ def measure(row: Row, limits: Mapping[str, float]) -> list[dict[str, Any]]:
                 "pass": label,
                 "microseconds": {name: round(s * 1e6, 1) for name, s in seconds.items()},
                 "notes": notes,
+                "baselines": baselines,
                 "speedup": round(fastest_peer / seconds[OURS], 3),
                 "share_of_limit": round(floor / seconds[OURS], 3),
             }
@@ -94,30 +107,42 @@ def time_in_turn(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
     return {name: statistics.median(each) for name, each in samples.items()}
 
 
-def _forward(function: Function, inputs: list[jax.Array], _: jax.Array) -> Any:
-    return function(*inputs)
+def _forward(function: Function, inputs: list[jax.Array], _: jax.Array, constants: Any) -> Any:
+    return function(*inputs, **constants)
 
 
-def _both(function: Function, inputs: list[jax.Array], d_out: jax.Array) -> Any:
-    out, pull_back = jax.vjp(function, *inputs)
+def _both(function: Function, inputs: list[jax.Array], d_out: jax.Array, constants: Any) -> Any:
+    out, pull_back = jax.vjp(functools.partial(function, **constants), *inputs)
     return out, pull_back(d_out)
 
 
 def _checked_calls(
-    functions: Mapping[str, Callable[..., Any]], arguments: tuple[Any, ...]
+    row: Row, wrap: Callable[..., Any], inputs: list[jax.Array], d_out: jax.Array
 ) -> tuple[dict[str, Callable[[], Any]], dict[str, str]]:
     """The candidates that run, and a note on each that does not run or is wrong."""
+    constants = jax.device_put(dict(row.constants))
+
+    def compiled(name: str, function: Function) -> Callable[[], Any]:
+        given = row.prepare[name](*inputs) if name in row.prepare else inputs
+        arguments = given, d_out, constants
+        program = jax.jit(functools.partial(wrap, function)).lower(*arguments).compile()
+        return functools.partial(program, *arguments)
+
     with ThreadPoolExecutor() as pool:
-        compiling = {
-            name: pool.submit(lambda f: jax.jit(f).lower(*arguments).compile(), function)
-            for name, function in functions.items()
+        makers: dict[str, Callable[[], Callable[[], Any]]] = {
+            name: pool.submit(compiled, name, function).result
+            for name, function in {**row.candidates, **row.baselines}.items()
         }
-    calls: dict[str, Callable[[], Any]] = {}
+    for name, peer in row.torch_peers.items():
+        cotangent = d_out if wrap is _both else None
+        makers[name] = functools.partial(pytorch.as_call, peer, inputs, cotangent, constants)
+
+    calls = {name: makers.pop(name)() for name in row.baselines}
     notes, reference = {}, None
-    for name in sorted(functions, key=lambda name: name == OURS):
+    for name in sorted(makers, key=lambda name: name == OURS):
         try:
-            call = functools.partial(compiling[name].result(), *arguments)
-            result = jax.block_until_ready(call())
+            call = makers[name]()
+            result = pytorch.as_jax(jax.block_until_ready(call()))
         except Exception as error:  # Peers refuse in ways of their own.
             if name == OURS:
                 raise
@@ -125,12 +150,13 @@ def _checked_calls(
             notes[name] = (
                 "not installed" if missing else "out of memory" if too_large else "refused"
             )
+            print(f"{row.name}, {name}: {error!r:.200}", file=sys.stderr)
             continue
         if reference is None and name == OURS:
             raise RuntimeError(f"no peer runs, so nothing checks our result: {notes}")
         reference = result if reference is None else reference
         calls[name] = call
-        if not _agree(result, reference):
+        if not _agree(result, reference, row.tolerance):
             if name == OURS:
                 raise RuntimeError("our result differs from the reference peer's")
             notes[name] = "wrong result"
@@ -138,10 +164,10 @@ def _checked_calls(
 
 
 @jax.jit
-def _agree(result: Any, reference: Any) -> jax.Array:
+def _agree(result: Any, reference: Any, tolerance: float) -> jax.Array:
     def close(a: jax.Array, b: jax.Array) -> jax.Array:
         a, b = a.astype(jnp.float32).ravel(), b.astype(jnp.float32).ravel()
-        return jnp.linalg.norm(a - b) < TOLERANCE * jnp.linalg.norm(b)
+        return jnp.linalg.norm(a - b) < tolerance * jnp.linalg.norm(b)
 
     return jnp.stack(jax.tree.leaves(jax.tree.map(close, result, reference))).all()
 

@@ -15,18 +15,21 @@ _TEXT = """\
 
 <!-- Generated from benchmarks/results.json by `python -m benchmarks.report`. -->
 
-Measured on {platform}, with JAX {jax}, in bfloat16. No other GPU has been measured.
+Measured on {platform}, with JAX {jax}, in bfloat16 unless said. No other GPU has been measured.
 Shapes are those of the query, `[batch, length, heads, head_dim]`. Times are in microseconds.
 
 {tables}
 
 ## Where cudnn-jax is slower
 
-- **Long causal rows.** The time is that of cuDNN's kernel, and FlashAttention-3's is faster.
-- **`sdpa/padded`.** Copies keep NaN in the padding out of the results. `jax.nn` makes none.
+- **Long causal rows, with a window too.** The time is that of cuDNN's kernel, and
+  FlashAttention-3's is faster.
 - **`sdpa/chain`.** The calls replay as one CUDA graph, so the GPU's time per launch is the limit.
   `jax.nn`'s cuDNN path is limited by the host instead, so its time varies widely with the CPU.
   At this size XLA's own kernels beat both.
+
+Softcap, ALiBi and score functions add arithmetic for every logit, which the forward pass feels
+most. Nearly all of softcap's cost is the `tanh` itself.
 
 ## Method
 
@@ -43,14 +46,19 @@ compare only within a row. "Level" means within {level:.0%}.
 limits come from the same run: {flops:.0f} TFLOP/s for a large product, and {bytes:.2f} TB/s for a
 copy. A row that only reads can pass the copy's rate.
 
-FlashAttention-3 is `flash-attn3-jax` 0.2.3, which is timed if it is installed.
+A baseline is our own call without the row's option, timed in the same turns. Where no peer has the
+option, "plain JAX" is `implementation="xla"`.
+
+FlashAttention-3 is `flash-attn3-jax` 0.2.3. FlexAttention is PyTorch's, compiled, with its block
+mask made beforehand. Each is timed if it is installed.
 """
 
 
 def _table(records: list[dict[str, Any]]) -> str:
     peers = sorted({name for r in records for name in (*r["microseconds"], *r["notes"])} - {OURS})
     lines = [["Row", "Shape", OURS, *peers, "Against the fastest peer", "Of limit"]]
-    lines.append(["---"] * 2 + ["--:"] * (len(peers) + 3))
+    lines[0].append("Our time over a baseline's")
+    lines.append(["---"] * 2 + ["--:"] * (len(peers) + 3) + ["---"])
     for record in records:
         cells = {name: f"{time:,.0f}" for name, time in record["microseconds"].items()}
         for name, note in record["notes"].items():
@@ -66,6 +74,10 @@ def _table(records: list[dict[str, Any]]) -> str:
                 *(cells.get(name, "") for name in (OURS, *peers)),
                 f"{speedup:.2f}, {verdict}",
                 f"{record['share_of_limit']:.0%}",
+                ", ".join(
+                    f"{record['microseconds'][OURS] / time:.2f} of {name}"
+                    for name, time in record["baselines"].items()
+                ),
             ]
         )
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

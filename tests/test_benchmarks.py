@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks import harness, report
-from benchmarks.attention import rows
+from benchmarks.__main__ import all_rows
 
 LIMITS = {"flops": 1e12, "bytes": 1e12}
 
@@ -49,5 +49,5 @@ def test_each_time_belongs_to_its_candidate():
 
 def test_page_shows_the_committed_results_of_every_row():
     results = json.loads(report.RESULTS.read_text())
-    assert {record["row"] for record in results["records"]} == {row.name for row in rows()}
+    assert {record["row"] for record in results["records"]} == {row.name for row in all_rows()}
     assert report.PAGE.read_text() == report.render(results), "run python -m benchmarks.report"
