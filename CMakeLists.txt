@@ -14,6 +14,7 @@ execute_process(
   COMMAND_ERROR_IS_FATAL ANY)
 
 nanobind_add_module(_extension STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
+  cc/callback.cc
   cc/cudnn_graph.cc
   cc/device.cc
   cc/handlers.cc

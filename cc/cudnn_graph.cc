@@ -5,13 +5,33 @@
 #include "errors.h"
 #include "libraries.h"
 #include "nodes/attention.h"
+#include "nodes/norms.h"
+#include "nodes/products.h"
+#include "once_cache.h"
 
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
 
 namespace cudnn_jax {
 namespace {
 
-using fe::graph::Graph;
+// What the frontend allows only to a subclass.
+struct Graph : fe::graph::Graph {
+  bool MayRun(int64_t index) { return plans.check_support_at_index(index).is_good(); }
+
+  // By itself it passes the cache on only to the plans that its heuristics suggest.
+  void ShareKernels(const std::shared_ptr<fe::KernelCache>& kernels) {
+    set_kernel_cache(kernels);
+    plans.set_kernel_cache(kernels);
+  }
+};
+
+// Kernels that were compiled for any shape of one family of steps, on one device.
+struct Family {
+  std::mutex mutex;
+  std::shared_ptr<fe::KernelCache> kernels = std::make_shared<fe::KernelCache>();
+};
+
+constexpr size_t kCachedFamilies = 256;
 
 template <typename Error = Refusal>
 void Check(fe::error_t status) {
@@ -26,19 +46,32 @@ std::shared_ptr<Graph> NewGraph() {
 int64_t Uid(const Tensor& tensor) { return static_cast<int64_t>(tensor.slot) + 1; }
 
 void AddNode(Graph& graph, const Node& node, FrontendTensors& tensors) {
-  static const auto* builders = new std::map<std::string, void (*)(Graph&, NodeReader&)>{
+  static const auto* builders = new std::map<std::string, void (*)(fe::graph::Graph&, NodeReader&)>{
+      {"conv", AddConvolution},
+      {"conv_data_gradient", AddConvolution},
+      {"conv_weight_gradient", AddConvolution},
+      {"matmul", AddMatmul},
+      {"norm", AddNorm},
+      {"norm_backward", AddNormBackward},
+      {"pool", AddPool},
+      {"reduce", AddReduction},
       {"sdpa", AddSdpa},
       {"sdpa_backward", AddSdpaBackward},
       {"sdpa_fp8", AddSdpaFp8},
       {"sdpa_fp8_backward", AddSdpaFp8Backward},
   };
   const auto builder = builders->find(node.kind);
-  if (builder == builders->end()) {
-    throw BadStep(Concat("damaged step description: unknown node '", node.kind, "'"));
-  }
   NodeReader reader(node, tensors);
-  builder->second(graph, reader);
+  (builder == builders->end() ? AddPointwise : builder->second)(graph, reader);
   reader.RequireAllRead();
+}
+
+fe::graph::Tensor_attributes Attributes(const Tensor& tensor) {
+  return fe::graph::Tensor_attributes()
+      .set_name(tensor.name)
+      .set_data_type(DataType(tensor.dtype))
+      .set_dim(tensor.dims)
+      .set_stride(tensor.strides);
 }
 
 std::shared_ptr<Graph> Translate(const Step& step, std::shared_ptr<Graph> graph = NewGraph()) {
@@ -47,12 +80,7 @@ std::shared_ptr<Graph> Translate(const Step& step, std::shared_ptr<Graph> graph 
       .set_compute_data_type(fe::DataType_t::FLOAT);
   FrontendTensors tensors;
   for (const Tensor& tensor : step.tensors) {
-    auto attributes = fe::graph::Tensor_attributes()
-                          .set_name(tensor.name)
-                          .set_uid(Uid(tensor))
-                          .set_data_type(DataType(tensor.dtype))
-                          .set_dim(tensor.dims)
-                          .set_stride(tensor.strides);
+    const auto attributes = Attributes(tensor).set_uid(Uid(tensor));
     const bool is_result = tensor.slot >= step.operands.size() &&
                            tensor.slot < step.operands.size() + step.results.size();
     // A result joins the graph through the node that writes it.
@@ -62,6 +90,10 @@ std::shared_ptr<Graph> Translate(const Step& step, std::shared_ptr<Graph> graph 
   for (const Tensor& tensor : step.tensors) {
     if (!tensor.ragged.empty()) tensors[tensor.name]->set_ragged_offset(tensors[tensor.ragged]);
   }
+  for (const Tensor& tensor : step.virtuals) {
+    tensors[tensor.name] = std::make_shared<fe::graph::Tensor_attributes>(Attributes(tensor));
+  }
+  if (!step.family.empty()) graph->set_dynamic_shape_enabled(true);
   for (const Node& node : step.nodes) AddNode(*graph, node, tensors);
   return graph;
 }
@@ -80,14 +112,44 @@ std::optional<Engine> EngineAt(Graph& graph, int64_t index) {
   return engine;
 }
 
-std::vector<Engine> QueryEngines(Graph& graph) {
-  Check(graph.create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}));
+void Exclude(const Step& step, Graph& graph) {
+  using Note = fe::NumericalNote_t;
+  static const auto* notes = new std::map<std::string, std::vector<Note>>{
+      {"tensor_cores", {Note::TENSOR_CORE}},
+      {"nondeterministic", {Note::NONDETERMINISTIC}},
+      {"low_precision",
+       {Note::DOWN_CONVERT_INPUTS, Note::REDUCED_PRECISION_REDUCTION, Note::FFT, Note::WINOGRAD}},
+  };
+  for (const std::string& name : step.excluded) {
+    const auto found = notes->find(name);
+    if (found == notes->end()) {
+      throw BadStep(Concat("damaged step description: cannot exclude '", name, "'"));
+    }
+    graph.deselect_numeric_notes(found->second);
+  }
+}
+
+std::vector<Engine> QueryEngines(const Step& step, Graph& graph) {
+  // A family shares one kernel only if its engine does not depend on the sizes.
+  using Modes = std::vector<fe::HeurMode_t>;
+  Check(graph.create_execution_plans(step.family.empty()
+                                         ? Modes{fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}
+                                         : Modes{fe::HeurMode_t::FALLBACK}));
   Check(graph.check_support());
+  Exclude(step, graph);
   std::vector<Engine> engines;
   for (int64_t index = 0; index < graph.get_execution_plan_count(); ++index) {
-    if (auto engine = EngineAt(graph, index)) engines.push_back(*engine);
+    const auto engine = graph.MayRun(index) ? EngineAt(graph, index) : std::nullopt;
+    const auto is_same = [&](const Engine& other) {
+      return other.id == engine->id && other.knobs == engine->knobs;
+    };
+    if (engine && std::none_of(engines.begin(), engines.end(), is_same)) engines.push_back(*engine);
   }
-  if (engines.empty()) throw Refusal("cuDNN offers no engine that can be recorded");
+  if (engines.empty()) {
+    throw Refusal(step.excluded.empty()
+                      ? "cuDNN offers no engine that can be recorded"
+                      : "its engines are nondeterministic, or less precise than was asked");
+  }
   return engines;
 }
 
@@ -97,7 +159,7 @@ std::vector<Engine> SupportingEngines(const Step& step, cudnnHandle_t handle) {
   const auto graph = Translate(step);
   Check(graph->validate());
   Check(graph->build_operation_graph(handle));
-  return QueryEngines(*graph);
+  return QueryEngines(step, *graph);
 }
 
 std::vector<Engine> SupportingEngines(const Step& step, const std::string& device_properties) {
@@ -110,18 +172,28 @@ std::vector<Engine> SupportingEngines(const Step& step, const std::string& devic
   Translate(step, graph);  // Only now: each node copies the graph's SM version when it is made.
   Check(graph->validate());
   Check(graph->build_operation_graph());
-  return QueryEngines(*graph);
+  return QueryEngines(step, *graph);
 }
 
-CudnnGraph CudnnGraph::Build(const Step& step, const Engine& engine, cudnnHandle_t handle) {
+CudnnGraph CudnnGraph::Build(const Step& step, const Engine& engine, int device,
+                             cudnnHandle_t handle) {
+  static auto* families = new OnceCache<std::pair<int, std::string>, Family>(kCachedFamilies);
   std::unordered_map<fe::KnobType_t, int64_t> knobs;
   for (const auto& [number, value] : engine.knobs) {
     knobs[fe::convert_from_backend_knob_type(static_cast<cudnnBackendKnobType_t>(number))] = value;
   }
   auto graph = Translate(step);
+  std::shared_ptr<Family> family;
+  std::unique_lock<std::mutex> lock;
+  if (!step.family.empty()) {
+    family = families->Get({device, step.family}, [] { return std::make_shared<Family>(); });
+    lock = std::unique_lock(family->mutex);
+    graph->ShareKernels(family->kernels);
+  }
   Check(graph->validate());
   Check(graph->build_operation_graph(handle));
   Check(graph->create_execution_plan(engine.id, knobs));
+  Exclude(step, *graph);
   Check(graph->check_support());
   Check(graph->build_plans());
   return CudnnGraph(std::move(graph));

@@ -26,7 +26,7 @@ std::vector<Engine> SupportingEngines(const Step& step, const std::string& devic
 // A step's graph, compiled for one engine.
 class CudnnGraph {
  public:
-  static CudnnGraph Build(const Step& step, const Engine& engine, cudnnHandle_t handle);
+  static CudnnGraph Build(const Step& step, const Engine& engine, int device, cudnnHandle_t handle);
   static std::optional<CudnnGraph> Deserialize(const std::string& bytes, cudnnHandle_t handle);
 
   // Empty for the engines that cuDNN cannot serialize.

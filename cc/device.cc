@@ -4,7 +4,6 @@
 
 #include "errors.h"
 #include "libraries.h"
-#include "once_cache.h"
 
 // The extra expansion lets cuda.h rename a function first (cuMemAlloc is cuMemAlloc_v2).
 #define NAME_OF(function) #function
@@ -47,12 +46,17 @@ Device& Device::Get(int ordinal) {
 Device::Device(int ordinal) : ordinal_(ordinal) {
   CUdevice device;
   char name[256];
-  int multiprocessors;
   CALL(driver, cuInit, 0);
   CALL(driver, cuDeviceGet, &device, ordinal);
   CALL(driver, cuDeviceGetName, name, sizeof name, device);
-  CALL(driver, cuDeviceGetAttribute, &multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
-       device);
+  const auto attribute = [&](CUdevice_attribute which) {
+    int value;
+    CALL(driver, cuDeviceGetAttribute, &value, which, device);
+    return value;
+  };
+  const int multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  compute_capability_ = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                        attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   CALL(driver, cuDevicePrimaryCtxRetain, &context_, device);
   const Libraries& libraries = Libraries::Get();
   platform_ = Concat(name, " (", multiprocessors, " SMs), cuDNN ", libraries.cudnn_version,
@@ -95,6 +99,34 @@ std::shared_ptr<void> Device::AllocateFilled(size_t count, int32_t value) const 
 
 void Device::ZeroAsync(void* memory, size_t bytes, CUstream stream) {
   CALL(driver, cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(memory), 0, bytes, stream);
+}
+
+void Device::CopyAsync(void* to, const void* from, size_t bytes, CUstream stream) {
+  CALL(driver, cuMemcpyDtoDAsync, reinterpret_cast<CUdeviceptr>(to),
+       reinterpret_cast<CUdeviceptr>(from), bytes, stream);
+}
+
+CUfunction Device::Load(const Kernel& kernel) {
+  try {
+    const CUmodule module = *modules_.Get(kernel.binary, [&] {
+      auto loaded = std::make_shared<CUmodule>();
+      CALL(driver, cuModuleLoadData, loaded.get(), kernel.binary.data());
+      return loaded;
+    });
+    CUfunction function;
+    CALL(driver, cuModuleGetFunction, &function, module, kernel.name.c_str());
+    CALL(driver, cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+         kernel.shared_bytes);
+    return function;
+  } catch (const std::runtime_error& error) {
+    throw Refusal(Concat("the kernel ", kernel.name, " does not load: ", error.what()));
+  }
+}
+
+void Device::Launch(CUfunction function, const Kernel& kernel, void** arguments, CUstream stream) {
+  const auto [x, y, z] = kernel.grid;
+  CALL(driver, cuLaunchKernel, function, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream,
+       arguments, nullptr);
 }
 
 }  // namespace cudnn_jax

@@ -9,6 +9,9 @@
 #include <string>
 #include <vector>
 
+#include "once_cache.h"
+#include "step.h"
+
 namespace cudnn_jax {
 
 class Device {
@@ -20,6 +23,9 @@ class Device {
 
   // What an engine id and a serialized plan depend on: the GPU and the library versions.
   const std::string& platform() const { return platform_; }
+
+  // 90 for an H100.
+  int compute_capability() const { return compute_capability_; }
 
   // Makes this device current on the calling thread while the result lives.
   [[nodiscard]] std::shared_ptr<void> Activate() const;
@@ -38,6 +44,12 @@ class Device {
 
   std::shared_ptr<void> AllocateFilled(size_t count, int32_t value) const;
   static void ZeroAsync(void* memory, size_t bytes, CUstream stream);
+  static void CopyAsync(void* to, const void* from, size_t bytes, CUstream stream);
+
+  // Never unloaded, since a captured graph may outlive its plan. Throws Refusal if the binary is
+  // for another GPU.
+  CUfunction Load(const Kernel& kernel);
+  static void Launch(CUfunction function, const Kernel& kernel, void** arguments, CUstream stream);
 
  private:
   explicit Device(int ordinal);
@@ -46,8 +58,10 @@ class Device {
   int ordinal_;
   CUcontext context_ = nullptr;
   std::string platform_;
+  int compute_capability_ = 0;
   std::mutex launch_mutex_;
   cudnnHandle_t launch_handle_ = nullptr;  // Made ahead: a launch may run under capture.
+  OnceCache<std::string, CUmodule> modules_{SIZE_MAX};
   std::mutex pool_mutex_;
   std::vector<cudnnHandle_t> idle_handles_;
 };

@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "callback.h"
 #include "cudnn_graph.h"
 #include "errors.h"
 #include "handlers.h"
@@ -22,6 +23,12 @@ nb::dict Stages(XLA_FFI_Handler* execute) {
   stages["initialize"] = nb::capsule(reinterpret_cast<void*>(Initialize));
   stages["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
   return stages;
+}
+
+std::vector<std::string> Texts(const std::vector<Engine>& engines) {
+  std::vector<std::string> texts;
+  for (const Engine& engine : engines) texts.push_back(engine.Text());
+  return texts;
 }
 
 }  // namespace
@@ -42,26 +49,44 @@ NB_MODULE(_extension, module) {
     return type;
   });
 
+  module.def("handler_calling", [](nb::callable function) {
+    return nb::capsule(reinterpret_cast<void*>(HandlerCalling(std::move(function))));
+  });
+
   module.def("set_library_folders", SetLibraryFolders);
   module.def("set_plan_folder", SetPlanFolder);
   module.def("library_paths", [] { return Libraries::Get().paths; }, WithoutGil());
   module.def("platform", [](int device) { return Device::Get(device).platform(); }, WithoutGil());
 
   module.def(
+      "compute_capability", [](int device) { return Device::Get(device).compute_capability(); },
+      WithoutGil());
+
+  module.def(
       "plan",
-      [](const std::string& step, int device) {
-        const PlanChoice choice = ChoosePlan(Device::Get(device), Step::Parse(step));
+      [](const std::string& step, int device, int64_t workspace_limit) {
+        const PlanChoice choice =
+            ChoosePlan(Device::Get(device), Step::Parse(step), workspace_limit);
         return std::tuple(choice.engine.Text(), choice.plan->workspace_bytes());
+      },
+      WithoutGil());
+  module.def(
+      "build",
+      [](const std::string& step, const std::string& engine, int device) {
+        return GetPlan(Device::Get(device), Step::Parse(step), Engine::Parse(engine))
+            ->workspace_bytes();
+      },
+      WithoutGil());
+  module.def(
+      "engines",
+      [](const std::string& step, int device) {
+        return Texts(Engines(Device::Get(device), Step::Parse(step)));
       },
       WithoutGil());
   module.def(
       "supporting_engines",
       [](const std::string& step, const std::string& device_properties) {
-        std::vector<std::string> engines;
-        for (const Engine& engine : SupportingEngines(Step::Parse(step), device_properties)) {
-          engines.push_back(engine.Text());
-        }
-        return engines;
+        return Texts(SupportingEngines(Step::Parse(step), device_properties));
       },
       WithoutGil());
   module.def("cache_info", [] {

@@ -38,15 +38,16 @@ std::shared_ptr<const Plan> MakePlan(Device& device, const Step& step, const Eng
   lock.unlock();
 
   const auto active = device.Activate();
+  if (step.kernel) return std::make_shared<const Plan>(device, step, std::nullopt);
   const auto handle = device.LeaseHandle();
   std::optional<CudnnGraph> graph;
   if (const auto bytes = store.Read(key)) graph = CudnnGraph::Deserialize(*bytes, handle.get());
   const bool loaded = graph.has_value();
   if (!loaded) {
-    graph = CudnnGraph::Build(step, engine, handle.get());
+    graph = CudnnGraph::Build(step, engine, device.ordinal(), handle.get());
     if (const auto bytes = graph->Serialize()) store.Write(key, *bytes);
   }
-  auto plan = std::make_shared<const Plan>(device, step, std::move(*graph));
+  auto plan = std::make_shared<const Plan>(device, step, std::move(graph));
 
   lock.lock();
   ++(loaded ? planner.loaded : planner.built);
@@ -58,11 +59,12 @@ std::shared_ptr<const Plan> MakePlan(Device& device, const Step& step, const Eng
 
 }  // namespace
 
-Plan::Plan(Device& device, Step step, CudnnGraph graph)
+Plan::Plan(Device& device, Step step, std::optional<CudnnGraph> graph)
     : device_(device),
       step_(std::move(step)),
       graph_(std::move(graph)),
-      workspace_bytes_(graph_->workspace_bytes()) {
+      kernel_(graph_ ? nullptr : device.Load(*step_.kernel)),
+      workspace_bytes_(graph_ ? graph_->workspace_bytes() : step_.kernel->scratch_bytes) {
   for (const Constant& constant : step_.constants) {
     constants_.push_back(device.AllocateFilled(constant.count, constant.value));
   }
@@ -81,9 +83,21 @@ Plan::~Plan() {
 void Plan::Launch(CUstream stream, std::vector<void*> buffers, void* workspace) const {
   for (size_t i = 0; i < step_.results.size(); ++i) {
     const Buffer& result = step_.results[i];
-    if (result.zeroed) Device::ZeroAsync(buffers[step_.operands.size() + i], result.bytes, stream);
+    void* memory = buffers[step_.operands.size() + i];
+    if (result.zeroed) Device::ZeroAsync(memory, result.bytes, stream);
+    // In a loop, XLA may give a call slices of two arrays where it was promised one buffer.
+    if (result.alias && buffers[*result.alias] != memory) {
+      Device::CopyAsync(memory, buffers[*result.alias], result.bytes, stream);
+    }
   }
   for (const auto& constant : constants_) buffers.push_back(constant.get());
+  if (kernel_) {
+    std::vector<void*> arguments;
+    for (const size_t slot : step_.kernel->arguments) arguments.push_back(&buffers[slot]);
+    void* profile = nullptr;  // Triton gives every kernel these two further arguments.
+    arguments.insert(arguments.end(), {&workspace, &profile});
+    return Device::Launch(kernel_, *step_.kernel, arguments.data(), stream);
+  }
   device_.WithStream(
       stream, [&](cudnnHandle_t handle) { graph_->Execute(step_, handle, buffers, workspace); });
 }
@@ -95,12 +109,17 @@ std::shared_ptr<const Plan> GetPlan(Device& device, const Step& step, const Engi
                                    [&] { return MakePlan(device, step, engine, key); });
 }
 
-PlanChoice ChoosePlan(Device& device, const Step& step, int64_t workspace_limit) {
+std::vector<Engine> Engines(Device& device, const Step& step) {
   const auto active = device.Activate();
-  const std::vector<Engine> engines = SupportingEngines(step, device.LeaseHandle().get());
+  std::vector<Engine> engines =
+      step.kernel ? std::vector<Engine>(1) : SupportingEngines(step, device.LeaseHandle().get());
+  for (Engine& engine : engines) engine.platform = device.platform();
+  return engines;
+}
+
+PlanChoice ChoosePlan(Device& device, const Step& step, int64_t workspace_limit) {
   std::string first_reason;
-  for (Engine engine : engines) {
-    engine.platform = device.platform();
+  for (const Engine& engine : Engines(device, step)) {
     try {
       auto plan = GetPlan(device, step, engine);
       if (plan->workspace_bytes() <= workspace_limit) return {engine, std::move(plan)};

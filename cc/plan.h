@@ -14,7 +14,8 @@ namespace cudnn_jax {
 
 class Plan {
  public:
-  Plan(Device& device, Step step, CudnnGraph graph);
+  // A step that is a kernel has no graph.
+  Plan(Device& device, Step step, std::optional<CudnnGraph> graph);
   ~Plan();
 
   int64_t workspace_bytes() const { return workspace_bytes_; }
@@ -26,6 +27,7 @@ class Plan {
   Device& device_;
   Step step_;
   std::optional<CudnnGraph> graph_;
+  CUfunction kernel_;
   int64_t workspace_bytes_;
   std::vector<std::shared_ptr<void>> constants_;
 };
@@ -34,6 +36,9 @@ struct PlanChoice {
   Engine engine;
   std::shared_ptr<const Plan> plan;
 };
+
+// In cuDNN's order of preference. A kernel is its own engine. Throws Refusal if there is none.
+std::vector<Engine> Engines(Device& device, const Step& step);
 
 // The plan for this engine: from memory, else from disk, else compiled.
 std::shared_ptr<const Plan> GetPlan(Device& device, const Step& step, const Engine& engine);

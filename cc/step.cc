@@ -13,7 +13,7 @@ namespace {
 
 using nlohmann::json;
 
-constexpr size_t kMaxTextBytes = 1 << 20;
+constexpr size_t kMaxTextBytes = 1 << 23;
 constexpr int kMaxDepth = 10;
 constexpr size_t kMaxRank = 8;
 constexpr int64_t kMaxConstantCount = 1 << 24;
@@ -59,7 +59,7 @@ int64_t Integer(const json& value, int64_t low = 0, int64_t high = kMaxInteger) 
 }
 
 int64_t ElementBytes(const std::string& dtype) {
-  if (dtype == "float8_e4m3fn" || dtype == "float8_e5m2") return 1;
+  if (dtype == "float8_e4m3fn" || dtype == "float8_e5m2" || dtype == "int8") return 1;
   if (dtype == "int64") return 8;
   if (dtype == "bfloat16" || dtype == "float16") return 2;
   Require(dtype == "float32" || dtype == "int32", "unknown dtype '", dtype, "'");
@@ -103,6 +103,10 @@ Node ReadNode(const json& entry) {
       node.attributes[name] = value.get<double>();
     } else if (value.is_string()) {
       node.attributes[name] = value.get<std::string>();
+    } else if (value.is_array()) {
+      std::vector<int64_t> integers;
+      for (const json& each : value) integers.push_back(Integer(each, 0, INT32_MAX));
+      node.attributes[name] = integers;
     } else {
       node.attributes[name] = Integer(value, -kMaxInteger);
     }
@@ -115,6 +119,38 @@ Node ReadNode(const json& entry) {
       node.bodies.back().nodes.push_back(ReadNode(inner));
   }
   return node;
+}
+
+std::string FromHex(const std::string& hex) {
+  const auto digit = [](char c) {
+    Require(('0' <= c && c <= '9') || ('a' <= c && c <= 'f'), "the binary is not hexadecimal");
+    return c <= '9' ? c - '0' : c - 'a' + 10;
+  };
+  std::string bytes(hex.size() / 2, 0);
+  for (size_t i = 0; i < bytes.size(); ++i)
+    bytes[i] = digit(hex[2 * i]) * 16 + digit(hex[2 * i + 1]);
+  return bytes;
+}
+
+Kernel ReadKernel(const json& entry, const Step& step) {
+  RequireFields(
+      entry, {"name", "binary", "arguments", "grid", "threads", "shared_bytes", "scratch_bytes"});
+  Kernel kernel;
+  kernel.name = entry.at("name");
+  kernel.binary = FromHex(entry.at("binary"));
+  for (const json& name : List(entry, "arguments")) {
+    const auto tensor = std::find_if(step.tensors.begin(), step.tensors.end(),
+                                     [&](const Tensor& each) { return each.name == name; });
+    Require(tensor != step.tensors.end(), "the kernel takes the unknown tensor ", name);
+    kernel.arguments.push_back(tensor->slot);
+  }
+  const json::array_t& grid = List(entry, "grid");
+  Require(grid.size() == 3, "a grid has 3 sizes");
+  for (size_t axis = 0; axis < 3; ++axis) kernel.grid[axis] = Integer(grid[axis], 1, INT32_MAX);
+  kernel.threads = Integer(entry.at("threads"), 1, 1024);
+  kernel.shared_bytes = Integer(entry.at("shared_bytes"), 0, INT32_MAX);
+  kernel.scratch_bytes = Integer(entry.at("scratch_bytes"));
+  return kernel;
 }
 
 void BindTensorsToBuffers(Step& step) {
@@ -170,18 +206,23 @@ void CheckBodies(const Node& node, std::set<std::string> readable,
   }
 }
 
-// Nodes read only what exists by then, and write each result exactly once.
+// Nodes read only what exists by then, and write each tensor exactly once.
 void CheckDataFlow(const Step& step) {
   std::set<std::string> readable, unwritten;
   for (const Buffer& operand : step.operands) readable.insert(operand.name);
   for (const Constant& constant : step.constants) readable.insert(constant.name);
   for (const Buffer& result : step.results) unwritten.insert(result.name);
+  for (const Tensor& tensor : step.virtuals) {
+    Require(!readable.count(tensor.name) && unwritten.insert(tensor.name).second,
+            "two tensors named '", tensor.name, "'");
+    Require(tensor.ragged.empty() && SpannedBytes(tensor), "a virtual tensor cannot be ragged");
+  }
   for (const Node& node : step.nodes) {
     CheckReads(node, readable);
     CheckBodies(node, readable, unwritten);
     for (const auto& [port, name] : node.outputs) {
-      Require(unwritten.erase(name), "node '", node.kind, "' may not write '", name, "'");
-      readable.insert(name);
+      Require(readable.insert(name).second, "node '", node.kind, "' may not write '", name, "'");
+      unwritten.erase(name);
     }
   }
   Require(!step.nodes.empty() && unwritten.empty(), "a result is never written");
@@ -194,15 +235,21 @@ Step ReadStep(const json& root) {
                          ", and this cudnn-jax reads formats up to ", kStepFormat,
                          ". Upgrade cudnn-jax, or export the program again with this version."));
   }
-  RequireFields(root, {"format", "operands", "results", "constants", "tensors", "nodes"});
+  RequireFields(root, {"format", "operands", "results", "constants", "tensors", "virtuals", "nodes",
+                       "excluded", "family", "kernel"});
   Step step;
   for (const json& entry : List(root, "operands")) {
     RequireFields(entry, {"name", "bytes"});
-    step.operands.push_back({entry.at("name"), Integer(entry.at("bytes"), 1)});
+    step.operands.push_back({entry.at("name"), Integer(entry.at("bytes"), 1), false, {}});
   }
   for (const json& entry : List(root, "results")) {
-    RequireFields(entry, {"name", "bytes", "zeroed"});
-    step.results.push_back({entry.at("name"), Integer(entry.at("bytes"), 1), entry.at("zeroed")});
+    RequireFields(entry, {"name", "bytes", "zeroed", "alias"});
+    Buffer result{entry.at("name"), Integer(entry.at("bytes"), 1), entry.at("zeroed"), {}};
+    if (entry.contains("alias")) {
+      result.alias = Integer(entry.at("alias"), 0, static_cast<int64_t>(step.operands.size()) - 1);
+      Require(step.operands[*result.alias].bytes == result.bytes, "an alias has another size");
+    }
+    step.results.push_back(result);
   }
   for (const json& entry : List(root, "constants")) {
     RequireFields(entry, {"name", "count", "value"});
@@ -212,9 +259,20 @@ Step ReadStep(const json& root) {
   }
   for (const json& entry : List(root, "tensors")) step.tensors.push_back(ReadTensor(entry));
   for (const json& entry : List(root, "nodes")) step.nodes.push_back(ReadNode(entry));
+  if (root.contains("virtuals")) {
+    for (const json& entry : List(root, "virtuals")) step.virtuals.push_back(ReadTensor(entry));
+  }
+  step.excluded = root.value("excluded", std::vector<std::string>());
+  step.family = root.value("family", "");
+  Require(!step.results.empty(), "it has no result");
   BindTensorsToBuffers(step);
   CheckRaggedOffsets(step);
-  CheckDataFlow(step);
+  if (root.contains("kernel")) {
+    Require(step.nodes.empty(), "it has both nodes and a kernel");
+    step.kernel = ReadKernel(root.at("kernel"), step);
+  } else {
+    CheckDataFlow(step);
+  }
   return step;
 }
 

@@ -1,8 +1,10 @@
 // A step as plain data. python/cudnn_jax/_runtime/step.py writes this format.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -11,12 +13,13 @@
 
 namespace cudnn_jax {
 
-inline constexpr int64_t kStepFormat = 2;
+inline constexpr int64_t kStepFormat = 3;
 
 struct Buffer {
   std::string name;
   int64_t bytes = 0;
-  bool zeroed = false;  // Results only: cleared before every launch.
+  bool zeroed = false;          // Results only: cleared before every launch.
+  std::optional<size_t> alias;  // Results only: the operand whose contents it starts with.
 };
 
 // Device memory that the plan owns: `count` copies of one int32.
@@ -38,7 +41,7 @@ struct Tensor {
   size_t slot = 0;  // Index among the operands, then results, then constants.
 };
 
-using Attribute = std::variant<bool, int64_t, double, std::string>;
+using Attribute = std::variant<bool, int64_t, double, std::string, std::vector<int64_t>>;
 
 struct Node;
 
@@ -58,13 +61,29 @@ struct Node {
   std::vector<Body> bodies;  // Each may read the tensors of those before it.
 };
 
+// A compiled kernel, and how to launch it.
+struct Kernel {
+  std::string name;
+  std::string binary;
+  std::vector<size_t> arguments;  // Slots.
+  std::array<unsigned, 3> grid = {};
+  unsigned threads = 0;
+  unsigned shared_bytes = 0;
+  int64_t scratch_bytes = 0;
+};
+
+// Either `nodes` or a `kernel`.
 struct Step {
   std::string text;  // The description it was read from, which is its identity.
   std::vector<Buffer> operands;
   std::vector<Buffer> results;
   std::vector<Constant> constants;
   std::vector<Tensor> tensors;
+  std::vector<Tensor> virtuals;  // Values that pass between nodes, and have no memory.
   std::vector<Node> nodes;
+  std::vector<std::string> excluded;  // Engines with one of these numerical notes may not run it.
+  std::string family;                 // If set, steps of one family share compiled kernels.
+  std::optional<Kernel> kernel;
 
   // Throws BadStep unless every tensor lies inside its buffer. Where a ragged tensor or a page lies
   // is known only at run time, so whoever computes those operands must keep them in range.

@@ -20,6 +20,9 @@ inline const PointwiseKind& FindPointwise(const std::string& kind) {
       {"cos", {Mode::COS, 1}},
       {"erf", {Mode::ERF, 1}},
       {"exp", {Mode::EXP, 1}},
+      {"gelu", {Mode::GELU_APPROX_TANH_FWD, 1}},
+      {"gelu_exact", {Mode::GELU_FWD, 1}},
+      {"silu", {Mode::SWISH_FWD, 1}},
       {"floor", {Mode::FLOOR, 1}},
       {"identity", {Mode::IDENTITY, 1}},
       {"index", {Mode::GEN_INDEX, 1}},
@@ -60,6 +63,7 @@ inline const PointwiseKind& FindPointwise(const std::string& kind) {
 
 // A float32 is given by its bits, since JSON has no infinity.
 inline void AddScalar(NodeReader& node) {
+  if (node.IsDeclared("y")) throw BadStep(node.Problem("cannot store", "y"));
   const std::string dtype = node.Get<std::string>("dtype");
   const int32_t bits = node.GetInt("bits");
   if (dtype == "int32")
@@ -71,6 +75,7 @@ inline void AddScalar(NodeReader& node) {
 }
 
 inline void AddPointwise(fe::graph::Graph& graph, NodeReader& node) {
+  if (node.kind() == "scalar") return AddScalar(node);
   const auto [mode, arity] = FindPointwise(node.kind());
   auto options = fe::graph::Pointwise_attributes().set_mode(mode).set_compute_data_type(
       DataType(node.Get<std::string>("compute")));
@@ -81,7 +86,7 @@ inline void AddPointwise(fe::graph::Graph& graph, NodeReader& node) {
                                ? graph.pointwise(a, node.Input("b"), options)
                                : graph.pointwise(a, node.Input("b"), node.Input("c"), options);
   y->set_data_type(DataType(node.Get<std::string>("dtype")));
-  node.Define("y", y);
+  node.IsDeclared("y") ? node.Output("y", y) : node.Define("y", y);
 }
 
 // The frontend calls this long after the node was added. The bodies of a node share `tensors`.
@@ -91,7 +96,7 @@ inline auto AsCallback(Body body, std::shared_ptr<FrontendTensors> tensors) {
     (*tensors)[body.input] = std::move(input);
     for (const Node& node : body.nodes) {
       NodeReader reader(node, *tensors);
-      node.kind == "scalar" ? AddScalar(reader) : AddPointwise(*graph, reader);
+      AddPointwise(*graph, reader);
       reader.RequireAllRead();
     }
     return tensors->at(body.output);

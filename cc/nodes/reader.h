@@ -21,10 +21,15 @@ using FrontendTensors = std::map<std::string, FrontendTensor>;
 
 inline fe::DataType_t DataType(const std::string& dtype) {
   static const auto* types = new std::map<std::string, fe::DataType_t>{
-      {"bool", fe::DataType_t::BOOLEAN},         {"int32", fe::DataType_t::INT32},
-      {"int64", fe::DataType_t::INT64},          {"float8_e4m3fn", fe::DataType_t::FP8_E4M3},
-      {"float8_e5m2", fe::DataType_t::FP8_E5M2}, {"bfloat16", fe::DataType_t::BFLOAT16},
-      {"float16", fe::DataType_t::HALF},         {"float32", fe::DataType_t::FLOAT},
+      {"bool", fe::DataType_t::BOOLEAN},
+      {"int32", fe::DataType_t::INT32},
+      {"int64", fe::DataType_t::INT64},
+      {"float8_e4m3fn", fe::DataType_t::FP8_E4M3},
+      {"float8_e5m2", fe::DataType_t::FP8_E5M2},
+      {"bfloat16", fe::DataType_t::BFLOAT16},
+      {"float16", fe::DataType_t::HALF},
+      {"float32", fe::DataType_t::FLOAT},
+      {"int8", fe::DataType_t::INT8},
   };
   const auto type = types->find(dtype);
   if (type == types->end())
@@ -46,12 +51,16 @@ class NodeReader {
 
   FrontendTensor Input(const std::string& port) { return tensors_.at(Take(node_.inputs, port)); }
 
+  bool IsDeclared(const std::string& port) const {
+    return HasOutput(port) && tensors_.count(node_.outputs.at(port));
+  }
+
   // The frontend makes most outputs itself; give the one it made the declared layout.
   void Output(const std::string& port, const FrontendTensor& made) {
+    if (HasOutput(port) && !IsDeclared(port)) throw BadStep(Problem("has no tensor for", port));
     FrontendTensor& declared = tensors_.at(Take(node_.outputs, port));
-    made->set_output(true)
-        .set_name(declared->get_name())
-        .set_uid(declared->get_uid())
+    if (declared->has_uid()) made->set_output(true).set_uid(declared->get_uid());
+    made->set_name(declared->get_name())
         .set_data_type(declared->get_data_type())
         .set_dim(declared->get_dim())
         .set_stride(declared->get_stride())
@@ -92,6 +101,31 @@ class NodeReader {
     return static_cast<int>(value);
   }
 
+  // One integer, at least `lowest`, for each of `count` axes.
+  std::vector<int64_t> GetPerAxis(const std::string& name, size_t count, int64_t lowest) {
+    const auto values = Get<std::vector<int64_t>>(name);
+    const auto is_low = [&](int64_t value) { return value < lowest; };
+    if (values.size() != count || std::any_of(values.begin(), values.end(), is_low)) {
+      throw BadStep(Problem("has a wrong", name));
+    }
+    return values;
+  }
+
+  template <typename Value>
+  Value GetChoice(const std::string& name, const std::map<std::string, Value>& choices) {
+    const auto choice = choices.find(Get<std::string>(name));
+    if (choice == choices.end()) throw BadStep(Problem("has an unknown", name));
+    return choice->second;
+  }
+
+  // The rank of the tensor at an input port.
+  size_t Rank(const std::string& port, size_t lowest, size_t highest) const {
+    const size_t rank = HasInput(port) ? tensors_.at(node_.inputs.at(port))->get_dim().size() : 0;
+    if (rank < lowest || rank > highest)
+      throw BadStep(Problem("has the wrong dimensions for", port));
+    return rank;
+  }
+
   // Gives each port's dimensions as letters, and demands one size per letter. A capital may also be
   // 1. cuDNN takes sizes from some tensors, and never looks at those of the others.
   void RequireDims(std::initializer_list<std::pair<std::string, std::string>> declared) const {
@@ -99,6 +133,7 @@ class NodeReader {
     for (const auto& [port, letters] : declared) {
       if (!HasInput(port) && !HasOutput(port)) continue;
       const auto& ports = HasInput(port) ? node_.inputs : node_.outputs;
+      if (!tensors_.count(ports.at(port))) throw BadStep(Problem("has no tensor for", port));
       const auto dims = tensors_.at(ports.at(port))->get_dim();
       const auto fits = [&](char letter, int64_t size) {
         if (std::isupper(letter) && size == 1) return true;

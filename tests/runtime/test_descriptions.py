@@ -1,9 +1,7 @@
 """A damaged or newer description is an error, never a crash."""
 
 import contextlib
-import functools
 import json
-import operator
 import random
 
 import jax
@@ -14,7 +12,7 @@ import pytest
 from cudnn_jax._primitive import ffi
 from cudnn_jax._runtime import native
 from cudnn_jax.ops._sdpa import steps
-from tests.support import machine
+from tests.support import fuzzing, machine
 
 pytestmark = machine.needs_extension
 
@@ -26,9 +24,7 @@ GOOD = steps.backward(PROBLEM, with_bias_gradient=True, reproducible=False).to_j
 
 
 def changed(*path, to, text=GOOD):
-    root = json.loads(text)
-    functools.reduce(operator.getitem, path[:-1], root)[path[-1]] = to
-    return json.dumps(root)
+    return fuzzing.changed(text, *path, to=to)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +41,7 @@ def call_handler():
 
 
 DAMAGED = {
-    "Upgrade cudnn-jax": changed("format", to=3),
+    "Upgrade cudnn-jax": changed("format", to=4),
     "parse error": GOOD[:-20],
     "nested too deeply": "[" * 100_000,
     "unknown field 'dropout'": changed("dropout", to=0.1),
@@ -98,13 +94,6 @@ def test_every_dimension_must_agree_with_the_others():
                     engines(changed("tensors", index, "dims", axis, to=size // 2))
 
 
-def paths(tree, prefix=()):
-    for key in tree if isinstance(tree, dict) else range(len(tree)):
-        yield (*prefix, key)
-        if isinstance(tree[key], dict | list):
-            yield from paths(tree[key], (*prefix, key))
-
-
 PACKED_FORWARD = (machine.ROOT / "tests/data/steps_format_2.jsonl").read_text().splitlines()[0]
 
 
@@ -126,12 +115,37 @@ def test_damage_to_ragged_tensors_and_bodies(path, value, words):
         engines(changed(*path, to=value, text=PACKED_FORWARD))
 
 
-def test_no_single_change_crashes():
-    assert engines(GOOD)
-    values = [None, True, -1, 0, 1, 3, 2**31, 2**64, 0.5, "", "q", "stats", "int32", [], [1], {}]
-    changes = [(path, value) for path in paths(json.loads(GOOD)) for value in values]
+FUSIONS = (machine.ROOT / "tests/data/steps_format_3.jsonl").read_text().splitlines()
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [(GOOD, 1000), *((text, 300) for text in FUSIONS if '"kernel"' not in text)],
+    ids=lambda x: json.loads(x)["nodes"][-1]["kind"] if isinstance(x, str) else "",
+)
+def test_no_single_change_crashes(text, count):
+    assert engines(text)
+    values = [None, True, -1, 0, 1, 3, 2**31, 2**64, 0.5, "", "int32", [], [1], {}]
+    values += [tensor["name"] for tensor in json.loads(text)["tensors"][::3]] + ["product", "mul"]
+    changes = [(path, value) for path in fuzzing.paths(json.loads(text)) for value in values]
     accepted = 0
-    for path, value in random.Random(0).sample(changes, 1500):
+    for path, value in random.Random(0).sample(changes, count):
         with contextlib.suppress(native.extension.BadStep, native.extension.Refusal):
-            accepted += bool(engines(changed(*path, to=value)))
-    assert 0 < accepted < 300, "most changes are damage, and a few give another valid step"
+            accepted += bool(engines(changed(*path, to=value, text=text)))
+    assert 0 < accepted < count / 5, "most changes are damage, and a few give another valid step"
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "words"),
+    [
+        (("kernel", "binary"), "xyz!", "not hexadecimal"),
+        (("kernel", "arguments", 0), "x", "unknown tensor"),
+        (("kernel", "grid"), [1], "3 sizes"),
+        (("kernel", "threads"), 0, "out of range"),
+        (("results", 0, "alias"), 0, "another size"),
+        (("results", 0, "alias"), 9, "out of range"),
+    ],
+)
+def test_damage_to_a_kernel(call_handler, path, value, words):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"cudnn-jax: .*{words}"):
+        call_handler(changed(*path, to=value, text=FUSIONS[-1]))

@@ -16,12 +16,13 @@ FORWARD, BACKWARD = (machine.ROOT / "tests/data/steps_format_1.jsonl").read_text
 CASE = Case(queries=72, keys=80, key_heads=2, head_dim=16, bias="nts", window=(20, 3))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_every_format_is_read(version):
     machine.require_cudnn()
     steps = (machine.ROOT / f"tests/data/steps_format_{version}.jsonl").read_text().splitlines()
     assert {json.loads(step)["format"] for step in steps} == {version}
-    assert all(native.extension.supporting_engines(step, machine.H100) for step in steps)
+    graphs = (step for step in steps if '"kernel"' not in step)
+    assert all(native.extension.supporting_engines(step, machine.H100) for step in graphs)
 
 
 @pytest.mark.gpu

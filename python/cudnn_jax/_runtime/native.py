@@ -14,6 +14,7 @@ from cudnn_jax._runtime.step import Step, Unsupported
 
 _EXTENSION = "cudnn_jax._runtime._extension"
 AVAILABLE = importlib.util.find_spec(_EXTENSION) is not None
+MISSING = "this installation has no compiled extension, which needs Linux"
 
 if TYPE_CHECKING:
     from cudnn_jax._runtime import _extension as extension
@@ -48,10 +49,28 @@ def cache_info() -> CacheInfo:
     return CacheInfo(*extension.cache_info()) if AVAILABLE else CacheInfo()
 
 
-def plan(step: Step, device: int) -> Plan:
+def plan(step: Step, device: int, workspace_limit: int = 2**63 - 1) -> Plan:
     """Builds or finds cuDNN's preferred plan on a CUDA device. Raises `Unsupported`."""
     with _as_unsupported():
-        return Plan(*extension.plan(step.to_json(), device))
+        return Plan(*extension.plan(step.to_json(), device, workspace_limit))
+
+
+def engines(step: Step, device: int) -> list[str]:
+    """The ways to run `step`, in cuDNN's order of preference. Raises `Unsupported`."""
+    with _as_unsupported():
+        return extension.engines(step.to_json(), device)
+
+
+def build(step: Step, engine: str, device: int) -> Plan:
+    """Builds or finds the plan of one engine. Raises `Unsupported`."""
+    with _as_unsupported():
+        return Plan(engine, extension.build(step.to_json(), engine, device))
+
+
+def compute_capability(device: int) -> int:
+    """90 for an H100. Raises `Unsupported`."""
+    with _as_unsupported():
+        return extension.compute_capability(device)
 
 
 def check_support(step: Step, device_properties: str) -> None:
@@ -73,7 +92,7 @@ def library_paths() -> dict[str, str]:
 
 
 def cache_folder() -> Path | None:
-    """Where plans are kept between processes; None if nowhere."""
+    """Where plans and timings are kept between processes; None if nowhere."""
     if (chosen := os.environ.get("CUDNN_JAX_CACHE_DIR")) is not None:
         return Path(chosen).expanduser().absolute() if chosen else None
     caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
@@ -83,7 +102,7 @@ def cache_folder() -> Path | None:
 @contextlib.contextmanager
 def _as_unsupported() -> Iterator[None]:
     if not AVAILABLE:
-        raise Unsupported("this installation has no compiled extension, which needs Linux")
+        raise Unsupported(MISSING)
     try:
         yield
     except extension.Refusal as refusal:

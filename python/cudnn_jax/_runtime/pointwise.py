@@ -34,10 +34,20 @@ class Writer:
         inputs = {port: x.name for port, x in zip("abc", values, strict=False)}
         return self._append(kind, inputs, dtype, {"compute": dtype} | attributes)
 
-    def finish(self, name: str, start: Value, result: Value) -> Body:
-        """The nodes written since the last body."""
+    def add(self, node: Node) -> None:
+        """A node of any kind, whose tensors the caller names."""
+        self._nodes.append(node)
+
+    def is_read(self, value: Value) -> bool:
+        return any(value.name in node.inputs.values() for node in self._nodes)
+
+    def take(self) -> tuple[Node, ...]:
+        """The nodes written since the last call."""
         nodes, self._nodes = tuple(self._nodes), []
-        return Body(name, start.name, nodes, result.name)
+        return nodes
+
+    def finish(self, name: str, start: Value, result: Value) -> Body:
+        return Body(name, start.name, self.take(), result.name)
 
     def _scalar(self, value: float) -> Value:
         if isinstance(value, int):

@@ -1,14 +1,16 @@
-"""A step: one cuDNN graph and the buffers it works on, as plain data. `cc/step.cc` reads it."""
+"""A step: a cuDNN graph or a kernel, and its buffers, as plain data. `cc/step.cc` reads it."""
 
+import hashlib
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-FORMAT = 2
+FORMAT = 3
 
 _ELEMENT_BYTES = {
+    "int8": 1,
     "float8_e4m3fn": 1,
     "float8_e5m2": 1,
     "bfloat16": 2,
@@ -19,7 +21,7 @@ _ELEMENT_BYTES = {
 }
 
 
-Attribute = bool | int | float | str
+Attribute = bool | int | float | str | tuple[int, ...]
 
 
 class Unsupported(Exception):
@@ -75,7 +77,7 @@ class Tensor:
             "dims": self.dims,
             "strides": self.strides,
         }
-        return described | {field: value for field, value in optional.items() if value}
+        return described | {name: value for name, value in optional.items() if value}
 
 
 @dataclass(frozen=True)
@@ -103,24 +105,73 @@ class Body:
 
 
 @dataclass(frozen=True)
+class Kernel:
+    """A launch of a Triton function, which is named so that only its users import Triton."""
+
+    module: str
+    function: str
+    tensors: tuple[str, ...]
+    """Its first arguments. The others are the `constants`."""
+    constants: Mapping[str, int | bool]
+    grid: tuple[int, int, int]
+    warps: int = 4
+    compiled: Mapping[str, Any] | None = field(default=None, repr=False)
+    """The binary for one GPU, and what it needs at launch."""
+
+
+@dataclass(frozen=True)
 class Step:
     operands: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
-    nodes: tuple[Node, ...]
+    nodes: tuple[Node, ...] = ()
     constants: tuple[tuple[Tensor, int], ...] = ()
     """int32 tensors that the plan owns, each filled with one value."""
     zeroed: frozenset[str] = frozenset()
     """Results that are cleared before each launch, since the graph writes only part of them."""
+    virtuals: tuple[Tensor, ...] = ()
+    """Values that pass between nodes. Those of pointwise nodes need not be listed."""
+    excluded: tuple[str, ...] = ()
+    """Engines that may not run it: "tensor_cores", "nondeterministic" or "low_precision" ones."""
+    family: str = ""
+    kernel: Kernel | None = None
+    """Runs in place of nodes."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Results that are written in place, and the operand whose buffer each takes."""
 
-    def to_json(self) -> str:
+    @property
+    def alias_places(self) -> dict[int, int]:
+        """`aliases`, by the places of the results and the operands."""
+        operands, results = ([t.name for t in each] for each in (self.operands, self.results))
+        return {results.index(new): operands.index(old) for new, old in self.aliases.items()}
+
+    def for_any_shape(self) -> "Step":
+        """A step whose compiled kernel also serves those that differ from it only in size."""
+
+        def outline(t: Tensor) -> Any:
+            order = sorted(
+                range(len(t.dims)), key=lambda axis: (t.strides[axis], t.dims[axis] == 1)
+            )
+            alignment = math.gcd(t.dims[order[0]], 16)
+            return t.name, t.dtype, order, [size == 1 for size in t.dims], alignment
+
+        tensors = [outline(t) for t in (*self.operands, *self.results)]
+        return replace(self, family=digest(repr((tensors, self.nodes, self.excluded))))
+
+    @property
+    def identity(self) -> str:
+        """Names the step in tuning files, so it outlasts changes of the format."""
+        return digest(self.to_json(version=0))
+
+    def to_json(self, version: int = FORMAT) -> str:
         """The description that a compiled program carries. Equal steps give equal text."""
         tensors = (*self.operands, *self.results, *(tensor for tensor, _ in self.constants))
         description = {
-            "format": FORMAT,
+            "format": version,
             "operands": [{"name": t.name, "bytes": t.nbytes} for t in self.operands],
             "results": [
                 {"name": t.name, "bytes": t.nbytes, "zeroed": t.name in self.zeroed}
-                for t in self.results
+                | ({"alias": self.alias_places[place]} if place in self.alias_places else {})
+                for place, t in enumerate(self.results)
             ],
             "constants": [
                 {"name": t.name, "count": math.prod(t.shape), "value": value}
@@ -129,6 +180,17 @@ class Step:
             "tensors": [tensor.describe() for tensor in tensors],
             "nodes": self.nodes,
         }
+        optional = {
+            "virtuals": [tensor.describe() for tensor in self.virtuals],
+            "excluded": self.excluded,
+            "family": self.family,
+            "kernel": self.kernel and self.kernel.compiled,
+        }
+        description |= {name: value for name, value in optional.items() if value}
         return json.dumps(
             description, separators=(",", ":"), sort_keys=True, allow_nan=False, default=vars
         )
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
