@@ -1,12 +1,14 @@
 import os
+import shutil
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("CUDNN_JAX_AUTOTUNE", "0")  # The tests of tuning turn it on.
 # XLA would spend longer on tuning and optimising the references than the tests take.
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
-    "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_multi_thread_eigen=false",
+    f"--xla_backend_optimization_level={1 if shutil.which('nvidia-smi') else 0} "
+    "--xla_llvm_disable_expensive_passes=true --xla_cpu_multi_thread_eigen=false",
 )
 
 import jax
@@ -16,6 +18,8 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 pytest.register_assert_rewrite("tests.support")
 
+from cudnn_jax._primitive import emulation  # noqa: E402
+from cudnn_jax._runtime import native  # noqa: E402
 from tests.support import machine  # noqa: E402
 
 
@@ -42,5 +46,20 @@ def _forget_compiled_programs():
 @pytest.fixture
 def kernels():
     """Makes implementation="cudnn" work: for real on a GPU, and in emulation elsewhere."""
+    with machine.kernels():
+        yield
+
+
+@pytest.fixture
+def h100(monkeypatch):
+    """As `kernels`, but where cuDNN can be asked, emulation refuses what an H100 would."""
+    if not machine.HAS_GPU and machine.has_cudnn():
+        launch = emulation.launch
+
+        def checked(step, arrays):
+            native.check_support(step, machine.H100)
+            return launch(step, arrays)
+
+        monkeypatch.setattr(emulation, "launch", checked)
     with machine.kernels():
         yield

@@ -1,10 +1,11 @@
 """NVIDIA cuDNN as JAX primitives."""
 
-from cudnn_jax import ops, testing
+from cudnn_jax import graph, ops, testing
 from cudnn_jax._primitive.config import config
 from cudnn_jax._primitive.errors import FallbackWarning, UnsupportedError
 from cudnn_jax._primitive.explain import explain
 from cudnn_jax._primitive.ffi import export_checks
+from cudnn_jax._primitive.tuning import save_tuning
 from cudnn_jax._runtime.native import cache_info
 from cudnn_jax._version import __version__
 
@@ -16,6 +17,8 @@ __all__ = [
     "config",
     "explain",
     "export_checks",
+    "graph",
     "ops",
+    "save_tuning",
     "testing",
 ]

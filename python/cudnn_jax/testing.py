@@ -8,10 +8,11 @@ __all__ = ["emulate"]
 
 
 def emulate() -> contextlib.AbstractContextManager[None]:
-    """A context in which `implementation="cudnn"` works on any device, slowly.
+    """A context in which the kernels work on any device, slowly.
 
     Ops choose, pad, shard and fall back as they do on a GPU, and JAX then carries out each cuDNN
-    graph from its description. Memory that cuDNN leaves unwritten holds NaN.
+    graph from its description, and Triton's interpreter each of our kernels. Memory that they leave
+    unwritten holds NaN.
 
     >>> q = jnp.ones((1, 8, 2, 16), jnp.bfloat16)
     >>> with cudnn_jax.testing.emulate():

@@ -1,5 +1,6 @@
 """Which implementation runs, and what the user is told about it."""
 
+import dataclasses
 import functools
 import threading
 import warnings
@@ -101,13 +102,15 @@ class TestWithKernels:
 
 
 def test_config_nests_and_belongs_to_its_thread():
-    seen = []
+    seen, defaults = [], config.current()
     with cudnn_jax.config(fallback="error"), cudnn_jax.config(reproducible=True):
-        assert config.current() == config.Settings(fallback="error", reproducible=True)
+        assert config.current() == dataclasses.replace(
+            defaults, fallback="error", reproducible=True
+        )
         thread = threading.Thread(target=lambda: seen.append(config.current()))
         thread.start()
         thread.join()
-    assert seen == [config.current()] == [config.Settings()]
+    assert seen == [config.current()] == [defaults]
 
 
 @pytest.mark.parametrize(
@@ -120,7 +123,8 @@ def test_wrong_setting_is_named(setting):
         cudnn_jax.config(**setting)
 
 
-def test_defaults_come_from_the_environment():
+def test_defaults_come_from_the_environment(monkeypatch):
+    monkeypatch.delenv("CUDNN_JAX_AUTOTUNE")
     code = "from cudnn_jax._primitive import config; print(config.current())"
     process = machine.run_python(
         code, CUDNN_JAX_IMPLEMENTATION="XLA", CUDNN_JAX_REPRODUCIBLE=1, CUDNN_JAX_WORKSPACE_LIMIT=1

@@ -38,15 +38,20 @@ def kernels():
     return contextlib.nullcontext() if HAS_GPU else cudnn_jax.testing.emulate()
 
 
-def require_cudnn():
-    """Skips where cuDNN cannot be loaded, unless CUDNN_JAX_TEST_REQUIRE_CUDNN forbids that."""
+def has_cudnn():
+    """Whether cuDNN can be loaded. CUDNN_JAX_TEST_REQUIRE_CUDNN makes it an error if not."""
     try:
         ctypes.CDLL("libcuda.so.1")
-        native.library_paths()
-    except (OSError, Unsupported) as reason:
+        return bool(native.library_paths())
+    except (OSError, Unsupported):
         if os.environ.get("CUDNN_JAX_TEST_REQUIRE_CUDNN"):
             raise
-        pytest.skip(f"needs cuDNN and CUDA's driver or its stub (see .ci/run): {reason}")
+        return False
+
+
+def require_cudnn():
+    if not has_cudnn():
+        pytest.skip("needs cuDNN and CUDA's driver or its stub (see .ci/run)")
 
 
 def fill_free_memory_with_nan():

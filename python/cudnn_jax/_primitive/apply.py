@@ -27,14 +27,20 @@ def forward(
 ) -> Arrays:
     """The op's outputs, differentiable, with those residuals and statistics that are in `extras`.
 
-    Inputs that are None are absent.
+    Inputs that are None are absent, and so are outputs that the definition does not give.
     """
     arrays = _present(inputs)
-    optional = op.residuals | op.statistics
-    results = tuple(name for name in op.outputs if name in extras or name not in optional)
     settings = config.current(implementation)
+    unasked = (op.residuals | op.statistics).difference(extras)
+    results = op.in_order(output_types(op, arrays, options).keys() - unasked)
     call = Call(op, "forward", options, settings, op.in_order(arrays), results)
     return _forward(call, checkpoint_name, arrays)
+
+
+def output_types(op: Op, inputs: Arrays, options: Hashable) -> dict[str, jax.ShapeDtypeStruct]:
+    """Of all that the forward pass can give."""
+    call = Call(op, "forward", options, config.Settings(), op.in_order(inputs), ())
+    return defined_results(call, [inputs[name] for name in call.operands])
 
 
 def backward(

@@ -3,63 +3,26 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from cudnn_jax._primitive import emulation, ffi
-from cudnn_jax._primitive.declaration import Arrays, Call, Launch, Request, cotangent
+from cudnn_jax._primitive import ffi, tuning
+from cudnn_jax._primitive.declaration import Call, cotangent
 from cudnn_jax._primitive.errors import fall_back, is_a_fallback
-from cudnn_jax._primitive.explain import describe_operands, record
+from cudnn_jax._primitive.explain import record
 from cudnn_jax._primitive.lanes import define, defined_results
+from cudnn_jax._primitive.launcher import Launcher
 from cudnn_jax._primitive.sharding import result_avals
 from cudnn_jax._runtime import native
-from cudnn_jax._runtime.step import Step, Unsupported
+from cudnn_jax._runtime.step import Unsupported
 
 shard_p = Primitive("cudnn_jax_shard")
 shard_p.multiple_results = True
 shard_p.def_abstract_eval(lambda *avals, call: result_avals(call, avals))
-
-
-class _Launcher:
-    """Launches the steps of one candidate, on the GPU or in emulation, and remembers them."""
-
-    def __init__(self, emulate: bool) -> None:
-        self.emulate = emulate
-        self.steps: list[Step] = []
-        self.workspace_bytes: int | None = None
-
-    def __call__(self, step: Step, arrays: Mapping[str, jax.Array]) -> Arrays:
-        for tensor in step.operands:
-            x = arrays[tensor.name]
-            if (x.shape, x.dtype.name) != tensor.array_type:
-                raise AssertionError(f"a step expects {tensor}, and was given {jax.typeof(x)}")
-        device = None if self.emulate else ffi.planning_device()
-        plan = None if device is None else native.plan(step, device)
-        if plan:
-            self.workspace_bytes = max(plan.workspace_bytes, self.workspace_bytes or 0)
-        self.steps.append(step)
-        return emulation.launch(step, arrays) if self.emulate else ffi.launch(step, plan, arrays)
-
-
-def _trace(call: Call, name: str, launch: Launch, operands: Sequence[Any]) -> list[jax.Array]:
-    implementation = call.passes.implementations.get(name)
-    if implementation is None:
-        raise Unsupported(f"{call.name} has no such implementation")
-    if not all(isinstance(size, int) for x in operands for size in x.shape):
-        raise Unsupported("its shapes are symbolic; export it for fixed sizes")
-    request = Request(launch, call.results, call.settings, call.op)
-
-    def run(*operands: jax.Array) -> list[jax.Array]:
-        results = implementation(call.named(operands), call.options, request)
-        return [results[name] for name in call.results]
-
-    run.__name__ = f"{call.name}_{name}"
-    # In a trace of its own, so that a refusal halfway leaves nothing behind.
-    return jax.jit(run)(*operands)
 
 
 def _candidates(call: Call) -> Sequence[str]:
@@ -72,14 +35,16 @@ def _has_nothing_to_launch(call: Call, operands: Sequence[Any]) -> bool:
     return exists and any(math.prod(x.shape) == 0 for x in operands)
 
 
-def _require_both_passes(call: Call, name: str, operands: Sequence[jax.Array]) -> None:
+def _require_both_passes(
+    call: Call, on_gpu: bool, name: str, operands: Sequence[jax.Array]
+) -> None:
     """Asks the same question in either pass, so that the two cannot choose differently."""
     op = call.op
     inputs = {operand: x for operand, x in call.named(operands).items() if operand in op.inputs}
     forward = call.replace(direction="forward", operands=tuple(inputs))
     defined = defined_results(forward, list(inputs.values()))
     forward = forward.replace(results=op.in_order(defined.keys() - op.statistics))
-    results = _trace(forward, name, _Launcher(call.settings.emulate), list(inputs.values()))
+    results = Launcher(forward, on_gpu).trace(name, list(inputs.values()))
     outputs = dict(zip(forward.results, results, strict=True))
     given = (
         inputs | outputs | {cotangent(n): x for n, x in outputs.items() if n not in op.residuals}
@@ -87,57 +52,64 @@ def _require_both_passes(call: Call, name: str, operands: Sequence[jax.Array]) -
     backward = call.replace(
         direction="backward", operands=tuple(given), results=(cotangent(call.operands[0]),)
     )
-    _trace(backward, name, _Launcher(call.settings.emulate), list(given.values()))
-
-
-def _first_kernel(
-    call: Call, on_gpu: bool, operands: Sequence[jax.Array]
-) -> tuple[str, Sequence[jax.Array] | None, dict[str, str], _Launcher]:
-    """The name and results of the first candidate that serves the call, and why others do not."""
-    refusals: dict[str, str] = {}
-    has_kernels = on_gpu or call.settings.emulate
-    for name in _candidates(call):
-        if not has_kernels:
-            refusals[name] = "it needs an NVIDIA GPU, or cudnn_jax.testing.emulate()"
-        elif _has_nothing_to_launch(call, operands):
-            refusals[name] = "an array is empty, so there is nothing to launch"
-        else:
-            launcher, is_bound = _Launcher(call.settings.emulate), False
-            try:
-                if call.is_random:
-                    jax.eval_shape(functools.partial(_require_both_passes, call, name), operands)
-                    is_bound = True
-                return name, _trace(call, name, launcher, operands), refusals, launcher
-            except Unsupported as reason:
-                refusals[name] = str(reason)
-            if is_bound:  # The other pass runs on this implementation, and draws as it does.
-                strict = dataclasses.replace(call.settings, fallback="error")
-                _fall_back(call.replace(settings=strict), on_gpu, operands, refusals)
-    is_trivial = has_kernels and _has_nothing_to_launch(call, operands)
-    if is_a_fallback(call.settings, on_gpu=on_gpu) and not is_trivial:
-        _fall_back(call, on_gpu, operands, refusals)
-    return "xla", None, refusals, _Launcher(call.settings.emulate)
+    Launcher(backward, on_gpu).trace(name, list(given.values()))
 
 
 def _choose(call: Call, on_gpu: bool, *operands: jax.Array) -> Sequence[jax.Array]:
-    name, results, refusals, launcher = _first_kernel(call, on_gpu, operands)
-    record(call, operands, name, refusals, launcher.steps, launcher.workspace_bytes)
-    return define(call, *operands) if results is None else results
+    """Runs the first candidate that serves the call, or else the definition."""
+    has_kernels = on_gpu or call.settings.emulate
+    is_trivial = has_kernels and _has_nothing_to_launch(call, operands)
+    decision = tuning.decide(call, operands) if on_gpu and not is_trivial else tuning.UNDECIDED
+    is_outrun = decision.implementation == "xla" and call.settings.implementation is None
+    refusals: dict[str, str] = {}
+    for name in _candidates(call):
+        if not has_kernels:
+            refusals[name] = "it needs an NVIDIA GPU, or cudnn_jax.testing.emulate()"
+        elif is_trivial:
+            refusals[name] = "an array is empty, so there is nothing to launch"
+        elif is_outrun or not decision.agrees:
+            refusals[name] = decision.reason
+        else:
+            launcher = Launcher(call, on_gpu, decision.engines)
+            try:
+                results = _trace(launcher, name, operands)
+            except Unsupported as reason:
+                refusals[name] = str(reason)
+                continue
+            found = launcher.steps, launcher.workspace_bytes, decision.microseconds
+            record(call, operands, name, refusals, *found)
+            return results
+    if is_a_fallback(call.settings, on_gpu=on_gpu) and not (is_trivial or is_outrun):
+        _fall_back(call, on_gpu, operands, refusals)
+    record(call, operands, "xla", refusals, microseconds=decision.microseconds)
+    return define(call, *operands)
+
+
+def _trace(launcher: Launcher, name: str, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    call, on_gpu = launcher.call, launcher.on_gpu
+    if call.is_random:
+        jax.eval_shape(functools.partial(_require_both_passes, call, on_gpu, name), operands)
+    try:
+        return launcher.trace(name, operands)
+    except Unsupported as reason:
+        if call.is_random:  # The other pass runs on this implementation, and draws as it does.
+            strict = dataclasses.replace(call.settings, fallback="error")
+            _fall_back(call.replace(settings=strict), on_gpu, operands, {name: str(reason)})
+        raise
 
 
 def raise_if_refused(call: Call, on_gpu: bool, *operands: jax.Array) -> None:
     """Raises ahead of XLA's partitioner, which would turn our error into an internal one."""
     if call.settings.implementation is not None or call.settings.fallback == "error":
-        _first_kernel(call, on_gpu, operands)
+        # These are not the shapes that will run, so they are neither timed nor reported.
+        quiet = dataclasses.replace(call.settings, autotune=False, observer=None)
+        _choose(call.replace(settings=quiet), on_gpu, *operands)
 
 
 def _fall_back(call: Call, on_gpu: bool, operands: Sequence[Any], refusals: dict[str, str]) -> None:
-    lines = [
-        f"No kernel supports {call.name}({describe_operands(call, operands)}) "
-        f"on {_describe_platform(call, on_gpu)}."
-    ]
+    lines = [f"No kernel supports {call.describe(operands)} on {_describe_platform(call, on_gpu)}."]
     lines += [f"  {name}: {reason}" for name, reason in refusals.items()]
-    fall_back(call.settings, "\n".join(lines))
+    fall_back(call.settings, "\n".join(lines), warn=not call.op.is_optional)
 
 
 def _describe_platform(call: Call, on_gpu: bool) -> str:

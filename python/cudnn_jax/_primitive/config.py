@@ -15,6 +15,8 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "autotune": (True, False),
     "reproducible": (True, False),
     "fallback": ("warn", "error"),
+    "allow_nondeterministic": (False, True),
+    "allow_low_precision": (False, True),
 }
 _SPELLINGS = {"1": True, "true": True, "0": False, "false": False, "auto": None}
 _UNCHANGED: Any = object()
@@ -27,9 +29,16 @@ class Settings:
     reproducible: bool = False
     fallback: Literal["warn", "error"] = "warn"
     workspace_limit: int = 2**31
+    allow_nondeterministic: bool = False
+    allow_low_precision: bool = False
+    tuning_file: str | None = None
     emulate: bool = False
     observer: int | None = None
     """The `explain` call that wants to hear of each choice. Being new, it also misses caches."""
+
+    @property
+    def bits_may_vary(self) -> bool:
+        return self.allow_nondeterministic and not self.reproducible
 
 
 def _checked(name: str, value: Any, label: str | None = None) -> Any:
@@ -37,6 +46,10 @@ def _checked(name: str, value: Any, label: str | None = None) -> Any:
         if isinstance(value, bool) or not isinstance(value, int) or value <= 0:
             raise ValueError(f"{label or name} must be a positive int, in bytes, got {value!r}")
         return value
+    if name == "tuning_file":
+        if not isinstance(value, str | os.PathLike | None):
+            raise TypeError(f"{name} must be a path or None, got {value!r}")
+        return None if value is None else os.path.abspath(os.path.expanduser(value))
     choices = _CHOICES[name]
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         raise ValueError(f"{label or name} must be one of {choices}, got {value!r}")
@@ -51,6 +64,7 @@ def _from_environment() -> Settings:
             is_size = name not in _CHOICES and text.isdecimal()
             value = int(text) if is_size else _SPELLINGS.get(text, text)
             found[name] = _checked(name, value, variable)
+    found["tuning_file"] = _checked("tuning_file", os.environ.get("CUDNN_JAX_TUNING_FILE") or None)
     return Settings(**found)
 
 
@@ -78,6 +92,9 @@ def config(
     reproducible: bool = _UNCHANGED,
     fallback: Literal["warn", "error"] = _UNCHANGED,
     workspace_limit: int = _UNCHANGED,
+    allow_nondeterministic: bool = _UNCHANGED,
+    allow_low_precision: bool = _UNCHANGED,
+    tuning_file: str | os.PathLike[str] | None = _UNCHANGED,
 ) -> contextlib.AbstractContextManager[None]:
     """A context in which this thread's ops use other settings. Those not named stay as they are.
 
@@ -91,7 +108,13 @@ def config(
       fallback: whether a call that no GPU kernel supports gives a `FallbackWarning` ("warn") or an
         `UnsupportedError` ("error").
       workspace_limit: bytes, 2 GiB by default. A launch whose workspace grows faster than its
-        arrays is split into several that stay within this.
+        arrays is split into several that stay within this, and a convolution or a matmul takes no
+        engine that needs more.
+      allow_nondeterministic: whether a convolution or a matmul may take an engine whose bits differ
+        from run to run. `reproducible` overrules it.
+      allow_low_precision: whether they may take one that narrows its inputs or its sums, or works
+        by Winograd or Fourier transforms.
+      tuning_file: choices that `save_tuning` stored. They are followed, and not timed again.
     """
     given = {
         "implementation": implementation,
@@ -99,5 +122,8 @@ def config(
         "reproducible": reproducible,
         "fallback": fallback,
         "workspace_limit": workspace_limit,
+        "allow_nondeterministic": allow_nondeterministic,
+        "allow_low_precision": allow_low_precision,
+        "tuning_file": tuning_file,
     }
     return override(**{k: _checked(k, v) for k, v in given.items() if v is not _UNCHANGED})

@@ -69,6 +69,10 @@ class Op:
     seeds: frozenset[str] = frozenset()
     """Inputs from which a kernel draws numbers that depend on how it is launched. Both passes of
     such a call get the same implementation and the same shards, and vmap's lanes stay apart."""
+    is_tuned: bool = False
+    """Whether the definition is as good a candidate as any, so that a timing has to choose."""
+    is_optional: bool = False
+    """Whether a call that no kernel supports runs as its definition with no warning."""
 
     def __repr__(self) -> str:
         return self.name
@@ -89,6 +93,12 @@ def cotangent(name: str) -> str:
 
 def primal(name: str) -> str:
     return name.removeprefix("d_")
+
+
+def describe_arrays(arrays: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{name}={x.dtype.name}[{','.join(map(str, x.shape))}]" for name, x in arrays.items()
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +146,9 @@ class Call:
 
     def named(self, operands: Sequence[T]) -> dict[str, T]:
         return dict(zip(self.operands, operands, strict=True))
+
+    def describe(self, operands: Sequence[Any]) -> str:
+        return f"{self.name}({describe_arrays(self.named(operands))})"
 
     def replace(self, **changes: Any) -> "Call":
         return dataclasses.replace(self, **changes)

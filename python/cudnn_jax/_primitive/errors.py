@@ -26,15 +26,16 @@ def is_a_fallback(settings: Settings, *, on_gpu: bool) -> bool:
     return on_gpu or settings.emulate
 
 
-def fall_back(settings: Settings, problem: str) -> None:
+def fall_back(settings: Settings, problem: str, *, warn: bool = True) -> None:
     """Raises or warns, as the settings ask. `problem` says what cannot run, and why."""
     if settings.implementation is not None or settings.fallback == "error":
         raise UnsupportedError(f'{problem}\nPass implementation="xla" to run it as plain JAX.')
-    warnings.warn(
-        f'{problem}\nIt runs as plain JAX. Pass implementation="xla" to accept that silently.',
-        FallbackWarning,
-        stacklevel=_users_level(),
-    )
+    if warn:
+        warnings.warn(
+            f'{problem}\nIt runs as plain JAX. Pass implementation="xla" to accept that silently.',
+            FallbackWarning,
+            stacklevel=_users_level(),
+        )
 
 
 def _users_level() -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from cudnn_jax._primitive import config
-from cudnn_jax._primitive.declaration import Call
+from cudnn_jax._primitive.declaration import Call, describe_arrays
 from cudnn_jax._runtime.step import Step
 
 
@@ -27,10 +27,19 @@ class Choice:
     workspace_bytes: int | None
     """None if no plan was made."""
     steps: tuple[Step, ...] = dataclasses.field(repr=False)
+    work: str = ""
+    """For a piece of a fused function, the operations in it."""
+    microseconds: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """What each candidate took, if they were timed."""
 
     def __str__(self) -> str:
         lines = [f"{self.op}: {self.implementation}"]
-        lines.append(f"  {_describe(self.operands)} -> {', '.join(self.results)}")
+        lines.append(f"  {describe_arrays(self.operands)} -> {', '.join(self.results)}")
+        if self.work:
+            lines.append(f"  work: {self.work}")
+        if self.microseconds:
+            times = (f"{name} {time:,.0f} us" for name, time in self.microseconds.items())
+            lines.append(f"  timed: {', '.join(times)}")
         if self.workspace_bytes is not None:
             lines.append(f"  workspace: {self.workspace_bytes / 2**20:.1f} MiB")
         lines += [f"  not {name}: {reason}" for name, reason in self.refusals.items()]
@@ -49,7 +58,7 @@ _observer_ids = itertools.count()
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
-    """What each op in `jax.jit(fn)(*args, **kwargs)` runs as, and why. Nothing is executed.
+    """What each op in `jax.jit(fn)(*args, **kwargs)` runs as, and why. `fn` is not executed.
 
     Equal calls, as in the layers of a model, are listed once. Arguments may be
     `jax.ShapeDtypeStruct`s. A function that is jitted already keeps its own options. Only ops that
@@ -81,10 +90,18 @@ def record(
     refusals: Mapping[str, str],
     steps: Sequence[Step] = (),
     workspace_bytes: int | None = None,
+    microseconds: Mapping[str, float] | None = None,
 ) -> None:
-    types = types_of(call.named(operands))
     choice = Choice(
-        call.name, implementation, types, call.results, refusals, workspace_bytes, tuple(steps)
+        call.name,
+        implementation,
+        types_of(call.named(operands)),
+        call.results,
+        refusals,
+        workspace_bytes,
+        tuple(steps),
+        getattr(call.options, "work", ""),
+        microseconds or {},
     )
     tell(call.settings, choice)
 
@@ -97,13 +114,3 @@ def tell(settings: config.Settings, choice: Choice) -> None:
 
 def types_of(arrays: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
     return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
-
-
-def describe_operands(call: Call, operands: Sequence[Any]) -> str:
-    return _describe(call.named(operands))
-
-
-def _describe(operands: Mapping[str, Any]) -> str:
-    return ", ".join(
-        f"{name}={x.dtype.name}[{','.join(map(str, x.shape))}]" for name, x in operands.items()
-    )

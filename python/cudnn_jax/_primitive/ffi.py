@@ -1,6 +1,7 @@
 """Steps as XLA custom calls."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -23,27 +24,43 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     return [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
 
 
-def planning_device() -> int | None:
-    """The CUDA ordinal of the GPU on which to plan, if this process has one."""
+def planning_gpu() -> jax.Device | None:
+    """The GPU on which to plan, if this process has one."""
     try:
         devices = jax.local_devices(backend="cuda")
     except RuntimeError:
         return None
     default = jax.default_device.value
-    return (default if default in devices else devices[0]).local_hardware_id
+    return default if default in devices else devices[0]
+
+
+def planning_device() -> int | None:
+    """The CUDA ordinal of `planning_gpu()`."""
+    gpu = planning_gpu()
+    return None if gpu is None else gpu.local_hardware_id
 
 
 def launch(step: Step, plan: native.Plan | None, arrays: Mapping[str, jax.Array]) -> Arrays:
     """Emits the custom call. Without a plan, the handler makes one when the program runs."""
-    types = [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in step.results]
-    if plan:
-        types.append(jax.ShapeDtypeStruct((max(plan.workspace_bytes, 1),), np.uint8))
-    results = jax.ffi.ffi_call(CAPTURABLE_TARGET if plan else SCRATCH_TARGET, types)(
-        *(arrays[tensor.name] for tensor in step.operands),
+    return call(
+        CAPTURABLE_TARGET if plan else SCRATCH_TARGET,
+        step,
+        arrays,
+        *([jax.ShapeDtypeStruct((max(plan.workspace_bytes, 1),), np.uint8)] if plan else []),
         step=step.to_json(),
         engine=plan.engine if plan else "",
         workspace_bytes=np.int64(plan.workspace_bytes if plan else 0),
     )
+
+
+def call(
+    target: str, step: Step, arrays: Mapping[str, jax.Array], /, *scratch: Any, **attributes: Any
+) -> Arrays:
+    """A custom call on the step's buffers, with further results of the types `scratch`."""
+    types = [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in step.results]
+    aliases = {operand: result for result, operand in step.alias_places.items()}
+    function = jax.ffi.ffi_call(target, [*types, *scratch], input_output_aliases=aliases)
+    results = function(*(arrays[tensor.name] for tensor in step.operands), **attributes)
     return {tensor.name: x for tensor, x in zip(step.results, results, strict=False)}
 
 

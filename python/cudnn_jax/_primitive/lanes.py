@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from cudnn_jax._primitive.config import Settings
 from cudnn_jax._primitive.declaration import Call, primal
+from cudnn_jax._primitive.explain import record
 
 Run = Callable[..., Sequence[jax.Array]]
 
@@ -29,29 +31,34 @@ def define(call: Call, *operands: jax.Array) -> list[jax.Array]:
 
 
 def result_types(call: Call, operands: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
-    return _result_types(call, tuple((x.shape, x.dtype) for x in operands))
-
-
-@functools.lru_cache(maxsize=1024)
-def _result_types(call: Call, operands: tuple[Any, ...]) -> list[jax.ShapeDtypeStruct]:
-    types = (jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in operands)
-    return jax.eval_shape(functools.partial(define, call), *types)
+    lanes, defined = lane_shape(call, operands), defined_results(call, operands)
+    return [
+        jax.ShapeDtypeStruct(lanes + defined[name].shape, defined[name].dtype)
+        for name in call.results
+    ]
 
 
 def defined_results(call: Call, operands: Sequence[Any]) -> dict[str, jax.ShapeDtypeStruct]:
-    """Every result that the definition gives for these operands, which have no lanes."""
-    types = call.named([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands])
-    return jax.eval_shape(lambda arrays: call.passes.definition(arrays, call.options), types)
+    """Every result that the definition gives for one lane of these operands."""
+    types = tuple(jax.ShapeDtypeStruct(x.shape[call.lead :], x.dtype) for x in operands)
+    return _defined_results(call.replace(results=(), lead=0, settings=Settings()), types)
+
+
+@functools.lru_cache(maxsize=1024)
+def _defined_results(call: Call, types: tuple[Any, ...]) -> dict[str, jax.ShapeDtypeStruct]:
+    definition = call.passes.definition
+    return jax.eval_shape(lambda arrays: definition(arrays, call.options), call.named(types))
 
 
 def run_lanes(call: Call, run: Run, *operands: jax.Array) -> Sequence[jax.Array]:
     """Calls `run`, which knows no lanes: once if they can join the batch, else once per lane."""
     if not call.lead:
         return run(*operands)
-    batch_dim = call.op.parallel[:1]
-    is_batched = all(call.op.dims[name][:1] == batch_dim for name in call.operands + call.results)
-    if is_batched and not call.is_random:
+    if _can_fold(call, operands):
         return _fold(call, run, operands)
+    if call.op.is_tuned and call.settings.implementation is None:
+        record(call, operands, "xla", {"cudnn": "it would need a launch for each lane of vmap"})
+        return define(call, *operands)
 
     lanes = lane_shape(call, operands)
 
@@ -63,12 +70,34 @@ def run_lanes(call: Call, run: Run, *operands: jax.Array) -> Sequence[jax.Array]
     return [x.reshape(lanes + x.shape[1:]) for x in results]
 
 
+def _has_batch(call: Call, name: str) -> bool:
+    return bool(call.op.parallel) and call.op.dims[name][:1] == call.op.parallel[:1]
+
+
+def _can_fold(call: Call, operands: Sequence[jax.Array]) -> bool:
+    """An operand with no batch, such as a weight, has to be the same in every lane."""
+
+    def is_shared(name: str, x: jax.Array) -> bool:
+        return (
+            math.prod(x.shape[: call.lead]) == 1 and call.op.parallel[0] not in call.op.dims[name]
+        )
+
+    return (
+        not call.is_random
+        and all(_has_batch(call, name) for name in call.results)
+        and all(_has_batch(call, n) or is_shared(n, x) for n, x in call.named(operands).items())
+    )
+
+
 def _fold(call: Call, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
     outer = call.lead + 1
-    full = jnp.broadcast_shapes(*(x.shape[:outer] for x in operands))
+    batched = (x for name, x in call.named(operands).items() if _has_batch(call, name))
+    full = jnp.broadcast_shapes(*(x.shape[:outer] for x in batched))
     differentiated = {primal(name) for name in call.results}
 
     def fold(name: str, x: jax.Array) -> jax.Array:
+        if not _has_batch(call, name):
+            return x.reshape(x.shape[call.lead :])
         inner = x.shape[outer:]
         shared = all(size == 1 for size in x.shape[:outer])
         if shared and name in call.op.broadcasts and name not in differentiated:

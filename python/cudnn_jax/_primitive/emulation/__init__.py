@@ -5,28 +5,54 @@ fails to guard against one fails on a CPU too. What cuDNN leaves unwritten is Na
 whatever is read from outside a buffer.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cudnn_jax._primitive.declaration import Arrays
-from cudnn_jax._primitive.emulation.attention import NODES
+from cudnn_jax._primitive.emulation import attention, dense, kernels, pointwise
 from cudnn_jax._runtime.step import Step, Tensor
 
 
 def launch(step: Step, arrays: Mapping[str, jax.Array]) -> Arrays:
+    if step.kernel:
+        return kernels.launch(step, arrays)
     values = {tensor.name: _load(tensor, arrays) for tensor in step.operands}
     values |= {t.name: jnp.full(t.dims, value, t.dtype) for t, value in step.constants}
     is_ragged = any(tensor.ragged for tensor in step.operands)
-    results = {tensor.name: tensor for tensor in step.results}
-    stored = {}
+    dims = {tensor.name: tensor.dims for tensor in (*step.results, *step.virtuals)}
+    written: dict[str, Any] = {}
     for node in step.nodes:
-        outputs = NODES[node.kind](node, values, is_ragged)
-        for port, name in node.outputs.items():
-            stored[name] = _store(results[name], arrays, *outputs[port], name in step.zeroed)
-    return stored
+        if node.kind in attention.NODES:
+            outputs = attention.NODES[node.kind](node, values, is_ragged)
+            for port, name in node.outputs.items():
+                values[name], written[name] = outputs[port]
+        elif node.kind in dense.NODES:
+            values |= dense.evaluate(node, values, dims)
+        else:
+            pointwise.evaluate_node(node, values)
+    return {
+        t.name: _store(t, arrays, values[t.name], written.get(t.name, True), t.name in step.zeroed)
+        for t in step.results
+    }
+
+
+def _order(tensor: Tensor) -> list[int]:
+    return sorted(range(len(tensor.dims)), key=lambda axis: -tensor.strides[axis])
+
+
+def _is_a_transpose(tensor: Tensor) -> bool:
+    """Whether it shows each element of its buffer once. That compiles faster than a gather."""
+    span = 1
+    for axis in reversed(_order(tensor)):
+        if tensor.dims[axis] > 1 and tensor.strides[axis] != span:
+            return False
+        span *= tensor.dims[axis]
+    return span == math.prod(tensor.shape) and not (tensor.ragged or tensor.start)
 
 
 def _offsets(tensor: Tensor, arrays: Mapping[str, jax.Array]) -> jax.Array:
@@ -42,6 +68,10 @@ def _load(tensor: Tensor, arrays: Mapping[str, jax.Array]) -> jax.Array:
     if tensor.dtype == "int64":
         return x
     memory = x.ravel() if tensor.dtype == "int32" else x.ravel().astype(jnp.float32)
+    if _is_a_transpose(tensor):
+        return memory.reshape([tensor.dims[axis] for axis in _order(tensor)]).transpose(
+            np.argsort(_order(tensor))
+        )
     return memory.at[_offsets(tensor, arrays)].get(mode="fill", wrap_negative_indices=False)
 
 
@@ -51,6 +81,8 @@ def _store(
     if tensor.dtype.startswith("float8"):
         largest = float(jnp.finfo(tensor.dtype).max)
         value = jnp.clip(value, -largest, largest)
+    if written is True and _is_a_transpose(tensor) and value.shape == tensor.dims:
+        return value.transpose(_order(tensor)).astype(tensor.dtype).reshape(tensor.shape)
     memory = jnp.full(tensor.shape, 0 if zeroed else jnp.nan, jnp.float32).ravel()
     offsets = _offsets(tensor, arrays)
     is_outside = (written & ((offsets < 0) | (offsets >= memory.size))).any()

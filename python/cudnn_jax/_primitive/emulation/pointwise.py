@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,10 @@ _FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "and": operator.and_,
     "max": jnp.fmax,
     "min": jnp.fmin,
+    "pow": lambda x, y: jnp.exp(y * jnp.log(x)),
+    "gelu": jax.nn.gelu,
+    "gelu_exact": lambda x: jax.nn.gelu(x, approximate=False),
+    "silu": jax.nn.silu,
 }
 
 
@@ -24,17 +29,21 @@ def evaluate(body: Body, argument: jax.Array, values: Arrays) -> jax.Array:
     """Adds the body's tensors to `values`, and returns its result."""
     values[body.input] = argument
     for node in body.nodes:
-        operands = [values[node.inputs[port]] for port in sorted(node.inputs)]
-        values[node.outputs["y"]] = _apply(node, operands).astype(str(node.attributes["dtype"]))
+        evaluate_node(node, values)
     return jnp.broadcast_to(values[body.output], argument.shape)
+
+
+def evaluate_node(node: Node, values: Arrays) -> None:
+    operands = [values[node.inputs[port]] for port in sorted(node.inputs)]
+    values[node.outputs["y"]] = _apply(node, operands).astype(str(node.attributes["dtype"]))
 
 
 def _apply(node: Node, operands: list[jax.Array]) -> jax.Array:
     attributes = node.attributes
     if node.kind == "scalar":
-        return jnp.asarray(np.int32(attributes["bits"]).view(str(attributes["dtype"])))
+        return jnp.asarray(np.int32(cast(int, attributes["bits"])).view(str(attributes["dtype"])))
     if node.kind == "index":
-        return jax.lax.broadcasted_iota(jnp.int32, operands[0].shape, int(attributes["axis"]))
+        return jax.lax.broadcasted_iota(jnp.int32, operands[0].shape, cast(int, attributes["axis"]))
     if node.kind == "select":
         return jnp.where(operands[2], operands[0], operands[1])
     is_comparison = node.kind in COMPARISONS

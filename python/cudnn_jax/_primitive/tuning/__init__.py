@@ -1,0 +1,95 @@
+"""Which candidate runs a tuned op: by a tuning file, by a timing, or by a fixed order."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from cudnn_jax._primitive import ffi
+from cudnn_jax._primitive.declaration import Call
+from cudnn_jax._primitive.launcher import is_symbolic
+from cudnn_jax._primitive.tuning import store, trial
+from cudnn_jax._primitive.tuning.store import Decision
+from cudnn_jax._runtime import native
+from cudnn_jax._runtime.step import Unsupported, digest
+
+UNDECIDED = Decision()
+# cuDNN's first suggestion is about as often slower than XLA as faster (docs/performance.md).
+_UNTIMED = Decision("xla", reason="nothing was timed, and XLA comes first then")
+
+_in_use: dict[str, Decision] = {}
+_timed: dict[str, Decision] = {}
+_timing = threading.Lock()  # Two trials at once would disturb each other.
+
+
+def decide(call: Call, operands: Sequence[Any]) -> Decision:
+    settings = call.settings
+    if not call.op.is_tuned or settings.emulate:
+        return UNDECIDED
+    decision = _find(call, operands)
+    if not settings.reproducible:
+        return decision or _UNTIMED
+    # XLA times its own kernels in each process, so their bits are not fixed.
+    return dataclasses.replace(decision, implementation="") if decision else UNDECIDED
+
+
+def _find(call: Call, operands: Sequence[Any]) -> Decision | None:
+    settings, gpu = call.settings, ffi.planning_gpu()
+    shipped = store.read_file(settings.tuning_file) if settings.tuning_file else {}
+    if gpu is None or is_symbolic(operands):
+        return None
+    try:
+        platform = native.platform(gpu.local_hardware_id)
+    except Unsupported:
+        return UNDECIDED  # The launch will say what is missing.
+    if shipped:
+        store.warn_if_foreign(str(settings.tuning_file), platform)
+    key = _key(call, operands, platform)
+    decision = shipped.get(key)
+    # Processes of a cluster have to lower the same program, and timings differ.
+    if (
+        not decision
+        and settings.autotune
+        and not settings.reproducible
+        and jax.process_count() == 1
+    ):
+        decision = _time_once(key, call, operands, gpu)
+    if decision and decision.implementation:
+        _in_use[key] = decision
+    return decision
+
+
+def _key(call: Call, operands: Sequence[Any], platform: str) -> str:
+    settings = call.settings
+    allowed = (
+        settings.allow_nondeterministic,
+        settings.allow_low_precision,
+        settings.workspace_limit,
+    )
+    return digest(repr((platform, call.describe(operands), call.results, call.options, allowed)))
+
+
+def _time_once(key: str, call: Call, operands: Sequence[Any], gpu: jax.Device) -> Decision | None:
+    with _timing:
+        decision = _timed.get(key) or store.read_cached(key)
+        if not decision:
+            decision = trial.run(call, operands, gpu)
+            if decision and decision.implementation:
+                store.write_cached(key, decision)
+        if decision:
+            _timed[key] = decision
+        return decision
+
+
+def save_tuning(path: str | os.PathLike[str]) -> int:
+    """Stores the timed choices that this process has used, for `config(tuning_file=path)`.
+
+    What the file holds already is kept, and processes may save to it at the same time.
+
+    Returns:
+      The number of choices that it now holds.
+    """
+    return store.add_to_file(os.fspath(path), dict(_in_use))
