@@ -5,6 +5,7 @@ import math
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType
@@ -205,6 +206,17 @@ def test_wrong_argument_on_a_mesh_is_named(changes, error, words):
     mesh = make_mesh(jax.devices("cpu"), (1, 4), AxisType.Auto)
     with jax.set_mesh(mesh), pytest.raises(error, match=f"^{words}"):
         ops.context_parallel_sdpa_forward_jax(**given | changes)
+
+
+@pytest.mark.parametrize("shapes", [[(0, 8, 2, 8)] * 2, [(1, 8, 2, 8), (1, 0, 2, 8)]], ids=str)
+def test_emulated_ring_on_empty_arrays(shapes):
+    query, key = (jnp.ones(shape) for shape in shapes)
+    with emulated_devices() as devices, jax.set_mesh(make_mesh(devices, (1, 2), AxisType.Auto)):
+        attend = functools.partial(
+            ops.context_parallel_sdpa_forward_jax, axis_name="y", method="ring"
+        )
+        out, pull_back = jax.vjp(attend, query, key, key)
+        assert out.shape == query.shape and not any(x.any() for x in (out, *pull_back(out + 1)))
 
 
 def test_vmap_over_another_explicit_axis_of_the_mesh():

@@ -35,8 +35,8 @@ def backward(arrays: Arrays, context: Context) -> Arrays:
 
 
 def _merged(a: Arrays, b: Arrays) -> Arrays:
-    (first, lse), (second, _) = (merge(x["out"], x["lse"], y["lse"]) for x, y in ((a, b), (b, a)))
-    return {"out": first + second, "lse": lse}
+    out, lse = merge((a["out"], a["lse"]), (b["out"], b["lse"]))
+    return {"out": out, "lse": lse}
 
 
 def _summed(a: Arrays, b: Arrays) -> Arrays:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from cudnn_jax._primitive import apply
+from cudnn_jax._primitive import apply, config
 from cudnn_jax._primitive import precision as precisions
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax.ops import _arguments as check
@@ -120,12 +120,14 @@ def kv_cache_update_forward_jax(
     page_table: ArrayLike,
     key_value_seq_lengths: ArrayLike,
     query_offsets: ArrayLike | None = None,
+    implementation: Implementation | None = None,
 ) -> KvCache:
     """Writes new tokens' keys and values into a paged cache, as the last of their sequences.
 
         key_pool[page_table[b, j // page_size], j % page_size] = key of sequence b at position j
 
-    It is XLA's scatter on every device, and writes in place if the pools are donated to `jax.jit`.
+    It writes in place if the pools are donated to `jax.jit`. The kernel is `"triton"`; under
+    `config(implementation="cudnn")` it runs all the same, since cuDNN has no such operation.
     A token that belongs to no sequence, or whose page is outside the table or the pool, is skipped.
 
     >>> pool, new = jnp.zeros((6, 16, 2, 64)), jnp.ones((1, 2, 64))
@@ -149,13 +151,13 @@ def kv_cache_update_forward_jax(
         pool = pools["pool" if value_pool is None else f"{name}_pool"]
         shape = (tokens, pool.shape[2], pool.shape[-1])
         inputs[name] = check.exactly(name, x, shape, pool.dtype, "the pool's tokens")
-    results = [f"new_{name}" for name in pools]
+    if implementation is None and config.current().implementation == "cudnn":
+        implementation = "triton"
     outputs = apply.forward(
         KV_CACHE_UPDATE,
         inputs,
         None,
-        implementation="xla",
+        implementation=implementation,
         checkpoint_name=KV_CACHE_UPDATE.name,
-        extras=results,
     )
-    return KvCache(*(outputs[name] for name in results))
+    return KvCache(*(outputs[f"new_{name}"] for name in pools))

@@ -41,9 +41,8 @@ def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
         name: keep(is_real, x, -jnp.inf if name == "lse" else 0) for name, x in results.items()
     }
     if "sinks" in arrays:
-        out, lse = sinks.merge(
-            results["out"], results["lse"], keep(is_real, arrays["sinks"][None], -jnp.inf)
-        )
+        sink = keep(is_real, arrays["sinks"][None], -jnp.inf)
+        out, lse = sinks.merge((results["out"], results["lse"]), (None, sink))
         return {"out": out.astype(query.dtype), "lse": lse}
     return results
 

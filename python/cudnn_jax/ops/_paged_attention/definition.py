@@ -34,10 +34,8 @@ def forward(arrays: Arrays, options: Options) -> Arrays:
 
 
 def update(arrays: Arrays, _: None) -> Arrays:
-    key, value, table = arrays["key"], arrays["value"], arrays["page_table"]
-    sequence, position = tokens.locate(arrays, len(key), jnp.maximum(arrays["key_lengths"], 0))
-    entry, slot = jnp.divmod(position, tokens.page_size(arrays))
-    page = table.at[sequence, entry].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+    key, value = arrays["key"], arrays["value"]
+    page, slot = tokens.destinations(arrays)
     rows = (
         {"pool": jnp.stack([key, value], 2)}
         if "pool" in arrays

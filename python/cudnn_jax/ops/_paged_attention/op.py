@@ -1,7 +1,7 @@
 """The declarations. Only heads are parallel: any sequence may use any page."""
 
 from cudnn_jax._primitive.declaration import Op, Pass
-from cudnn_jax.ops._paged_attention import cudnn, definition
+from cudnn_jax.ops._paged_attention import cudnn, definition, triton
 
 _POOLS = {"key_pool": "p z n h", "value_pool": "p z n v", "pool": "p z n c h"}
 _ADDRESSES = {"page_table": "b m", "key_lengths": "b", "query_offsets": "o"}
@@ -16,13 +16,11 @@ PAGED_ATTENTION = Op(
     backward=None,
 )
 
-# XLA's scatter writes in place and touches only the new rows, so this op needs no kernel of ours.
 KV_CACHE_UPDATE = Op(
     name="kv_cache_update",
     inputs={**_POOLS, "key": "t n h", "value": "t n v", **_ADDRESSES},
     outputs={f"new_{name}": dims for name, dims in _POOLS.items()},
-    statistics=frozenset(f"new_{name}" for name in _POOLS),
     parallel=("n",),
-    forward=Pass(definition.update, {}),
+    forward=Pass(definition.update, {"triton": triton.update}),
     backward=None,
 )

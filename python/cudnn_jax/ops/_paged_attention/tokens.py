@@ -1,4 +1,4 @@
-"""Where each flat token belongs. Whatever the operands hold, the results are in range."""
+"""Where each flat token belongs. Whatever the operands hold, its sequence is in range."""
 
 from typing import NamedTuple
 
@@ -38,3 +38,11 @@ def locate(arrays: Arrays, count: int, lengths: jax.Array) -> Tokens:
     sequence = (bounds[None, 1:-1] <= index[:, None]).sum(1, dtype=jnp.int32)
     position = lengths[sequence] - (bounds[sequence + 1] - index)
     return Tokens(sequence, jnp.where((bounds[0] <= index) & (index < bounds[-1]), position, -1))
+
+
+def destinations(arrays: Arrays) -> tuple[jax.Array, jax.Array]:
+    """Each new token's page, which is outside the pool if it has none, and its slot there."""
+    sequence, position = locate(arrays, len(arrays["key"]), jnp.maximum(arrays["key_lengths"], 0))
+    entry, slot = jnp.divmod(position, page_size(arrays))
+    entries = arrays["page_table"].at[sequence, entry]
+    return entries.get(mode="fill", fill_value=-1, wrap_negative_indices=False), slot

@@ -1,5 +1,6 @@
 """A sink is one more key, with a given logit and a value of zero."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -10,13 +11,18 @@ from cudnn_jax.ops._sdpa.options import Options, sum_to_shape
 from cudnn_jax.ops._sdpa.positions import keep, real_tokens
 
 
-def merge(out: jax.Array, lse: jax.Array, other_lse: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`out`'s part of an attention over further keys, and the log-sum-exp of all."""
-    is_empty = (lse == -jnp.inf) & (other_lse == -jnp.inf)
-    lse, other_lse = (jnp.where(is_empty, 0, x) for x in (lse, other_lse))
-    total = jnp.logaddexp(lse, other_lse)
-    part = out.astype(lse.dtype) * jnp.exp(lse - total)[..., None]
-    return part, jnp.where(is_empty, -jnp.inf, total)
+def merge(*parts: tuple[jax.Array | None, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """One attention from two over different keys: each an output, or None for 0, and its lse."""
+    (_, first), (_, second) = parts
+    is_empty = (first == -jnp.inf) & (second == -jnp.inf)
+    lses = [jnp.where(is_empty, 0, x) for x in (first, second)]
+    total = jnp.logaddexp(*lses)
+    weighted = [
+        out.astype(total.dtype) * jnp.exp(lse - total)[..., None]
+        for (out, _), lse in zip(parts, lses, strict=True)
+        if out is not None
+    ]
+    return functools.reduce(jnp.add, weighted), jnp.where(is_empty, -jnp.inf, total)
 
 
 def forward(attend: Callable[[Arrays], Arrays], arrays: Arrays, options: Options) -> Arrays:
@@ -24,7 +30,7 @@ def forward(attend: Callable[[Arrays], Arrays], arrays: Arrays, options: Options
     if "sinks" not in arrays:
         return results
     sinks = keep(real_tokens("query", arrays, options), arrays["sinks"][:, None], -jnp.inf)
-    out, lse = merge(results["out"], results["lse"], sinks)
+    out, lse = merge((results["out"], results["lse"]), (None, sinks))
     return results | {"out": out.astype(results["out"].dtype), "lse": lse}
 
 
