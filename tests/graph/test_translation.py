@@ -9,6 +9,7 @@ import pytest
 
 from cudnn_jax._primitive.emulation.pointwise import evaluate
 from cudnn_jax._runtime.pointwise import Value, Writer
+from cudnn_jax._runtime.step import Unsupported
 from cudnn_jax.graph._program import Program
 from cudnn_jax.graph._translation import Translator
 
@@ -91,3 +92,11 @@ def test_integers_are_compared_exactly():
     count = np.int32([2**30, 2**30 + 1])
     result = translated(lambda x, count: x + (count > 2**30), np.zeros(2, np.float32), count)
     assert result.tolist() == [0, 1]
+
+
+def test_powers_of_a_negative_base():
+    x, count = np.float32([-2, 0, 3]), np.zeros(3, np.int32)
+    result = translated(lambda x, _: x**3.0 + x**0.0, x, count)
+    np.testing.assert_array_equal(np.ravel(result), [-7, 1, 28])
+    with pytest.raises(Unsupported, match="constant exponent"):
+        translated(lambda x, _: x ** (x + 1), x, count)

@@ -1,10 +1,12 @@
 """Moving out of a function the work that does not depend on some of its arguments."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Literal
+
+from cudnn_jax.graph._jaxprs import part, variables
 
 
 class Split(NamedTuple):
@@ -26,9 +28,6 @@ def hoist(function: Callable[..., Any], inner: Sequence[Any], outer: Sequence[An
     sources: dict[Any, frozenset[int]] = dict.fromkeys(jaxpr.constvars, frozenset())
     sources |= {var: frozenset({place}) for place, var in enumerate(outer_vars)}
 
-    def variables(atoms: Sequence[Any]) -> list[Any]:
-        return [x for x in atoms if not isinstance(x, Literal)]
-
     # Work on literals alone goes to both parts, so that a number in the text stays a constant.
     literal: set[Any] = set()
     before, after = [], []
@@ -48,20 +47,11 @@ def hoist(function: Callable[..., Any], inner: Sequence[Any], outer: Sequence[An
     read = [x for equation in after for x in equation.invars] + list(jaxpr.outvars)
     terms = list(dict.fromkeys(x for x in variables(read) if x in sources))
 
-    def part(inputs: list[Any], equations: list[Any], outputs: Sequence[Any], *values: Any) -> Any:
-        piece = jaxpr.replace(
-            constvars=[],
-            invars=inputs,
-            eqns=equations,
-            outvars=outputs,
-            debug_info=jaxpr.debug_info.with_unknown_names(),
-        )
-        return lambda *arguments: jax.core.eval_jaxpr(piece, (), *values, *arguments)
-
+    first = part(jaxpr, [*jaxpr.constvars, *outer_vars], before, terms)
     return Split(
-        part([*jaxpr.constvars, *outer_vars], before, terms, *map(_replicated, closed.consts)),
+        functools.partial(first, *map(_replicated, closed.consts)),
         [sources[term] for term in terms],
-        part([*inner_vars, *terms], after, jaxpr.outvars),
+        part(jaxpr, [*inner_vars, *terms], after, jaxpr.outvars),
     )
 
 

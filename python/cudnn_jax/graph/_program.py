@@ -5,7 +5,7 @@ shard_map in which it was traced.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -70,15 +70,38 @@ class Program:
         outputs = flat.inline(closed, [flat.variable(aval) for aval in closed.in_avals])
         return cls(tuple(flat.types), tuple(flat.instructions), tuple(outputs))
 
-    def __call__(self, *inputs: Any) -> list[Any]:
+    @classmethod
+    def of_elements(
+        cls, inputs: Sequence[Any], known: Mapping[Any, Any], equations: Any, outputs: Any
+    ) -> "Program":
+        """What elementwise equations of a jaxpr do to one element.
+
+        `known` maps further variables to one of the `inputs`, or to a literal.
+        """
+        flat = _Flattener()
+        atoms: dict[Any, Atom] = {x: flat.variable(x.aval) for x in inputs}
+        atoms |= {x: _read(atoms, source) for x, source in known.items()}
+        results = flat.run(atoms, equations, outputs)
+        types = tuple(jax.ShapeDtypeStruct((), t.dtype) for t in flat.types)
+        return cls(types, tuple(flat.instructions), tuple(results))
+
+    def __call__(self, *inputs: Any, shape: tuple[int, ...] | None = None) -> list[Any]:
+        """With a `shape`, an elementwise program runs on arrays that have it."""
         values = list(inputs)
 
         def read(atom: Atom) -> Any:
-            return atom.value if isinstance(atom, Constant) else values[atom]
+            if not isinstance(atom, Constant):
+                return values[atom]
+            return atom.value if shape is None else jax.lax.broadcast(atom.value, shape)
 
         for instruction in self.instructions:
             values += instruction.bind([read(atom) for atom in instruction.inputs])
         return [read(atom) for atom in self.outputs]
+
+
+def _read(atoms: Mapping[Any, Atom], x: Any) -> Atom:
+    dtype = x.aval.dtype
+    return Constant.of(x.val, dtype) if isinstance(x, Literal) else atoms[x]
 
 
 class _Flattener:
@@ -94,15 +117,13 @@ class _Flattener:
         jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
         atoms: dict[Any, Atom] = dict(zip(jaxpr.invars, inputs, strict=True))
         atoms |= zip(jaxpr.constvars, map(Constant.of, constants), strict=True)
+        return self.run(atoms, jaxpr.eqns, jaxpr.outvars)
 
-        def read(x: Any) -> Atom:
-            dtype = x.aval.dtype
-            return Constant.of(x.val, dtype) if isinstance(x, Literal) else atoms[x]
-
-        for equation in jaxpr.eqns:
-            results = self._add(equation, [read(x) for x in equation.invars])
+    def run(self, atoms: dict[Any, Atom], equations: Any, outputs: Any) -> list[Atom]:
+        for equation in equations:
+            results = self._add(equation, [_read(atoms, x) for x in equation.invars])
             atoms |= zip(equation.outvars, results, strict=True)
-        return [read(x) for x in jaxpr.outvars]
+        return [_read(atoms, x) for x in outputs]
 
     def _add(self, equation: Any, inputs: list[Atom]) -> Sequence[Atom]:
         name, params = equation.primitive.name, equation.params

@@ -7,7 +7,7 @@ choice is arithmetic.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from cudnn_jax._runtime.step import Unsupported
 from cudnn_jax.graph._program import Atom, Constant, Instruction, Program
 
 _INT, _FLOAT = "int32", "float32"
-_CARRIERS = {"bool": _FLOAT, "int32": _INT, "float32": _FLOAT}
 _COMMUTATIVE = {"add", "mul", "max", "min", "eq", "ne"}
 _FOLDED: dict[str, Callable[..., Any]] = {
     "convert_element_type": np.asarray,
@@ -28,7 +27,7 @@ _FOLDED: dict[str, Callable[..., Any]] = {
     "div": np.divide,
     "neg": np.negative,
 }
-_DIRECT = {
+DIRECT = {
     *("abs", "ceil", "cos", "erf", "exp", "floor", "log", "logistic", "neg", "rsqrt", "sin"),
     *("sqrt", "tan", "tanh", "add", "sub", "mul", "div", "rem", "max", "min", "pow"),
 }
@@ -40,6 +39,9 @@ class Translator:
     cuDNN wants the first operand of a node to have the shape of its result. `is_full` says which
     inputs have that shape, and `zeros` gives int32 zeros that have it.
     """
+
+    carriers: Mapping[str, str] = {"bool": _FLOAT, "int32": _INT, "float32": _FLOAT}
+    """The dtypes that a program may use, and those in which cuDNN holds them."""
 
     def __init__(
         self, writer: Writer, is_full: Callable[[Value], bool], zeros: Callable[[], Value]
@@ -107,11 +109,11 @@ class Translator:
             with np.errstate(all="ignore"):
                 folded = _FOLDED[name](*map(np.asarray, xs, dtypes))
             return _number(folded.astype(dtypes[-1]))
-        if foreign := set(dtypes) - _CARRIERS.keys():
+        if foreign := set(dtypes) - self.carriers.keys():
             raise Unsupported(
-                f"it computes in {', '.join(_CARRIERS)}, and {name} uses {min(foreign)}"
+                f"it computes in {', '.join(self.carriers)}, and {name} uses {min(foreign)}"
             )
-        source, dtype = _CARRIERS[dtypes[0]], _CARRIERS[dtypes[-1]]
+        source, dtype = self.carriers[dtypes[0]], self.carriers[dtypes[-1]]
         node, x = functools.partial(self.node, dtype=dtype), xs[0]
         match name:
             case "stop_gradient" | "broadcast_in_dim" | "reshape" | "squeeze" | "reduce_sum":
@@ -120,7 +122,9 @@ class Translator:
                 return self._convert(x, *dtypes)
             case _ if name in COMPARISONS and source == _INT:
                 return self._compare_integers(name, *xs)
-            case _ if name in COMPARISONS or name in _DIRECT:
+            case "pow":
+                return self._real_power(*xs)
+            case _ if name in COMPARISONS or name in DIRECT:
                 return node(name, *xs)
             case "add_any":
                 return node("add", *xs)
@@ -168,7 +172,7 @@ class Translator:
             return x
         if target == "bool":
             return self.node("ne", x, 0.0)
-        if target == _FLOAT:  # A node converts its operands itself.
+        if self.carriers[target] == _FLOAT:  # A node converts its operands itself.
             return x
         if source == _FLOAT:
             x = self.node(
@@ -196,6 +200,14 @@ class Translator:
             if x != -math.inf
         ]
         return functools.reduce(functools.partial(node, "max"), branches) if branches else no
+
+    def _real_power(self, x: Operand, y: Operand) -> Operand:
+        """cuDNN's is exp(y log x), which is NaN at -2 ** 3 and at 0 ** 0."""
+        if not isinstance(y, Value) and float(y).is_integer():
+            return self._power(x, int(y), _FLOAT)
+        if isinstance(y, Value) and (isinstance(x, Value) or x <= 0):
+            raise Unsupported("its pow needs a constant exponent, or a constant positive base")
+        return self.node("pow", x, y)
 
     def _power(self, x: Operand, exponent: int, dtype: str) -> Operand:
         if exponent < 0:

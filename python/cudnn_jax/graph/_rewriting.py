@@ -1,0 +1,105 @@
+"""Running a jaxpr with pieces in the place of its products."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core.primitives import convert_element_type_p
+
+from cudnn_jax._primitive import primitives, sharding
+from cudnn_jax._primitive.config import Settings
+from cudnn_jax._primitive.declaration import Arrays, Call, Request
+from cudnn_jax.graph import _jaxprs, _launch
+from cudnn_jax.graph._anchors import READERS
+from cudnn_jax.graph._jaxprs import Closed
+from cudnn_jax.graph._partition import Placed, schedule
+
+_WITH_BODIES = {"scan", "while", "cond", "checkpoint", "remat2", "jit"}
+
+RunPiece = Callable[[Placed, list[Any]], Sequence[jax.Array]]
+
+
+def run_fused(closed: Closed, settings: Settings, *arguments: Any) -> list[Any]:
+    """Each piece is a primitive, which is sharded and tuned by itself."""
+    return _run(closed, settings, functools.partial(_bind, settings), arguments)
+
+
+def fused(definition: Callable[[Arrays, Any], Arrays]) -> Callable[[Arrays, Any, Request], Arrays]:
+    """An op's cuDNN implementation, made of the pieces of its definition."""
+
+    def implementation(arrays: Arrays, options: Any, request: Request) -> Arrays:
+        def wanted(*operands: jax.Array) -> list[jax.Array]:
+            results = definition(dict(zip(arrays, operands, strict=True)), options)
+            return [results[name] for name in request.wanted]
+
+        def launch(placed: Placed, operands: list[Any]) -> Sequence[jax.Array]:
+            op = _launch.as_op(placed.piece)
+            named = dict(zip(op.inputs, sharding.vary_together(operands), strict=True))
+            results = _launch.launch(named, placed.piece, request)
+            return [results[name] for name in op.outputs]
+
+        closed = Closed.of(jax.make_jaxpr(wanted)(*arrays.values()))
+        return dict(
+            zip(
+                request.wanted,
+                _run(closed, request.settings, launch, list(arrays.values())),
+                strict=True,
+            )
+        )
+
+    return implementation
+
+
+def _run(
+    closed: Closed, settings: Settings, run_piece: RunPiece, arguments: Sequence[Any]
+) -> list[Any]:
+    flat = _jaxprs.flatten(closed)
+
+    def run(step: Any, operands: list[Any]) -> Sequence[Any]:
+        if isinstance(step, Placed):
+            results = run_piece(step, [jax.numpy.asarray(x) for x in operands])
+            return [_typed_as(x.aval, y) for x, y in zip(step.outvars, results, strict=True)]
+        if step.primitive.name in _WITH_BODIES:
+            step = step.replace(params={k: rewritten(v) for k, v in step.params.items()})
+        return _jaxprs.bind(flat.jaxpr, step, operands)
+
+    def rewritten(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(rewritten, param))
+        if not _has_anchor(param):
+            return param
+        body = Closed.of(param)
+        traced = _jaxprs.retrace(body, lambda *operands: _run(body, settings, run_piece, operands))
+        if len(traced.consts) > len(body.consts):  # A checkpoint's body can hold none.
+            return param
+        return traced if hasattr(param, "consts") else traced.jaxpr
+
+    steps = schedule(flat.jaxpr, with_sums=settings.bits_may_vary)
+    return _jaxprs.interpret(flat, steps, arguments, run)
+
+
+def _has_anchor(param: Any) -> bool:
+    if type(param) is tuple:
+        return any(map(_has_anchor, param))
+    return any(
+        equation.primitive.name in READERS or _has_anchor(tuple(equation.params.values()))
+        for equation in getattr(param, "eqns", ())
+    )
+
+
+def _bind(settings: Settings, placed: Placed, operands: list[Any]) -> Sequence[jax.Array]:
+    op = _launch.as_op(placed.piece)
+    call = Call(op, "forward", placed.piece, settings, tuple(op.inputs), tuple(op.outputs))
+    return primitives.bind(call, operands)
+
+
+def _typed_as(aval: Any, x: jax.Array) -> jax.Array:
+    """With the type and sharding that the equations after it were traced with."""
+    if aval.weak_type:
+        x = convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
+    if missing := aval.manual_axis_type.varying - sharding.varying(x):
+        x = jax.lax.pcast(x, tuple(sorted(missing)), to="varying")
+    if aval.sharding.mesh.explicit_axes and jax.typeof(x).sharding != aval.sharding:
+        x = jax.sharding.reshard(x, aval.sharding)
+    return x
