@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cudnn_jax import __version__, ops, testing
+from cudnn_jax import __version__, config, ops, testing
 from cudnn_jax._primitive import ffi
 from cudnn_jax._runtime import native
 from cudnn_jax._runtime.step import Unsupported
@@ -42,9 +42,9 @@ _PAGES: dict[str, Any] = {
 }
 
 
-def _update(*inputs: Any, implementation: Any) -> jax.Array:
+def _update(*inputs: Any, **options: Any) -> jax.Array:
     key, value, pool = inputs
-    return ops.kv_cache_update_forward_jax(key, value, pool, **_PAGES).key_pool
+    return ops.kv_cache_update_forward_jax(key, value, pool, **_PAGES, **options).key_pool
 
 
 PROBES = {
@@ -59,8 +59,20 @@ PROBES = {
         has_backward=False,
     ),
     "kv_cache_update": Probe(
-        _update, [(40, 2, 64), (40, 2, 64), (4, 64, 2, 2, 64)], has_backward=False, kernel="xla"
+        _update, [(40, 2, 64), (40, 2, 64), (4, 64, 2, 2, 64)], has_backward=False, kernel="triton"
     ),
+    "conv": Probe(
+        functools.partial(ops.conv_forward_jax, strides=2, activation="silu"),
+        [(2, 16, 16, 16), (3, 3, 16, 32), (32,)],
+    ),
+    "conv_transpose": Probe(
+        functools.partial(ops.conv_transpose_forward_jax, strides=2),
+        [(2, 8, 8, 16), (3, 3, 16, 32)],
+    ),
+    "matmul": Probe(
+        functools.partial(ops.matmul_forward_jax, activation="gelu"), [(64, 32), (32, 48), (48,)]
+    ),
+    "gemm_glu": Probe(ops.gemm_glu_forward_jax, [(64, 32), (32, 48), (32, 48)]),
 }
 _TOLERANCE = 2 * float(jnp.finfo(jnp.bfloat16).eps)
 
@@ -80,7 +92,7 @@ def examine(*, require_gpu: bool) -> bool:
 
     device = ffi.planning_device()
     problems = _examine_absence(require_gpu) if device is None else _examine_libraries(device)
-    with testing.emulate() if device is None else contextlib.nullcontext():
+    with config(autotune=False), testing.emulate() if device is None else contextlib.nullcontext():
         for name in PROBES:
             problems += _examine_op(name, is_emulated=device is None)
     return _conclude(problems)
@@ -105,7 +117,7 @@ def _examine_libraries(device: int) -> list[str]:
 
 def _examine_op(name: str, *, is_emulated: bool) -> list[str]:
     function, shapes, has_backward, kernel = PROBES[name]
-    label = f"emulated {kernel}" if is_emulated and kernel != "xla" else kernel
+    label = f"emulated {kernel}" if is_emulated else kernel
     label += ", forward and backward" if has_backward else ", forward"
     rng = np.random.default_rng(0)
     inputs = [jnp.asarray(rng.standard_normal(shape), jnp.bfloat16) for shape in shapes]
@@ -119,7 +131,7 @@ def _examine_op(name: str, *, is_emulated: bool) -> list[str]:
         return out, *pull_back(jnp.cos(jnp.arange(out.size)).reshape(out.shape).astype(out.dtype))
 
     try:
-        actual = jax.device_get(run("cudnn", *inputs))
+        actual = jax.device_get(run(kernel, *inputs))
         with jax.default_matmul_precision("highest"):
             exact = jax.device_get(run("xla", *(x.astype(jnp.float32) for x in inputs)))
     except RuntimeError as error:

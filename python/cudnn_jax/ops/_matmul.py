@@ -1,0 +1,232 @@
+"""Matmul with an epilogue."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from cudnn_jax._primitive.config import Implementation
+from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax.graph._anchors.base import FP8
+from cudnn_jax.ops import _arguments as check
+from cudnn_jax.ops._products import arguments, op
+from cudnn_jax.ops._products.arguments import ScaledOutput
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MatmulGradients:
+    """Each is like its input, and is None where that is absent or holds integers."""
+
+    a: jax.Array | None = None
+    b: jax.Array | None = None
+    bias: jax.Array | None = None
+    skip: jax.Array | None = None
+    a_scale: jax.Array | None = None
+    b_scale: jax.Array | None = None
+    out_scale: jax.Array | None = None
+
+
+def matmul_forward_jax(
+    a: ArrayLike,
+    b: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    skip: ArrayLike | None = None,
+    activation: str | None = None,
+    a_scale: ArrayLike | None = None,
+    b_scale: ArrayLike | None = None,
+    out_scale: ArrayLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    quantize: DTypeLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    return_amax: bool = False,
+    return_residual: bool = False,
+    checkpoint_name: str = "matmul",
+    implementation: Implementation | None = None,
+) -> Any:
+    """A matrix product and what follows it, in one kernel.
+
+        out = activation((a @ b) * a_scale * b_scale + skip + bias) / out_scale
+
+    >>> a, b = jnp.ones((2, 8, 16), jnp.bfloat16), jnp.ones((16, 4), jnp.int8)
+    >>> ops.matmul_forward_jax(a, b, b_scale=0.5, activation="relu")[0, 0].tolist()
+    [8.0, 8.0, 8.0, 8.0]
+
+    Args:
+      a: `[..., M, K]`, in a float dtype, FP8 or int8.
+      b: `[..., K, N]`, likewise. The leading dimensions broadcast.
+      bias: broadcasts to `[..., M, N]`, as does `skip`.
+      activation: the name of a function of `jax.nn`, or "gelu_exact".
+      a_scale: a number, `[M]`, or what broadcasts to `[..., M, 1]`.
+      b_scale: a number, `[N]`, or what broadcasts to `[..., 1, N]`.
+      out_scale: a number.
+      out_dtype: by default the wider of the factors', or bfloat16 if both have 8 bits. FP8 results
+        saturate.
+      quantize: an FP8 dtype, for training. The op rounds `a / a_scale` and `b / b_scale` to it,
+        and gradients pass straight through the rounding. A scale that is not given is the one
+        that fills the dtype's range.
+      precision: as in `jnp.matmul`.
+      return_amax: whether the result is an object with `out` and `amax`.
+      return_residual: whether to return `(out, saved)`, for `matmul_backward_jax`.
+      checkpoint_name: by which a policy of `jax.checkpoint` can keep the results.
+      implementation: None takes the faster of "cudnn" and "xla".
+    """
+    call = _parse(
+        a,
+        b,
+        bias,
+        skip=skip,
+        activation=activation,
+        a_scale=a_scale,
+        b_scale=b_scale,
+        out_scale=out_scale,
+        out_dtype=out_dtype,
+        quantize=quantize,
+        precision=precision,
+    )
+    return call.forward(implementation, checkpoint_name, return_residual, return_amax)
+
+
+def matmul_backward_jax(
+    d_out: ArrayLike | ScaledOutput,
+    out: ArrayLike | ScaledOutput,
+    saved: Any,
+    a: ArrayLike,
+    b: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    implementation: Implementation | None = None,
+    **options: Any,
+) -> MatmulGradients:
+    """The gradients of `matmul_forward_jax`, equal to those from `jax.vjp`. It takes its options.
+
+        d_a = (d_linear * a_scale * b_scale) @ b.T,  d_b = a.T @ (d_linear * a_scale * b_scale)
+
+    These two products never run in FP8.
+
+    >>> a, b = jnp.ones((8, 16)), jnp.ones((16, 4))
+    >>> out, saved = ops.matmul_forward_jax(a, b, activation="gelu", return_residual=True)
+    >>> ops.matmul_backward_jax(out, out, saved, a, b, activation="gelu").b.shape
+    (16, 4)
+    """
+    call = arguments.for_backward(_parse, a, b, bias, **options)
+    return MatmulGradients(**call.backward(d_out, out, saved, implementation))
+
+
+def product_dims(a: jax.Array, b: jax.Array, names: tuple[str, str]) -> tuple[Any, list[str]]:
+    """The shape of `a @ b`, and the names of its leading dimensions."""
+    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
+        raise ValueError(
+            f"{names[0]} and {names[1]} must be [..., M, K] and [..., K, N], "
+            f"got {a.shape} and {b.shape}"
+        )
+    try:
+        batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(
+            f"the leading dimensions of {names[0]} and {names[1]} must broadcast, "
+            f"got {a.shape} and {b.shape}"
+        ) from None
+    return (*batch, a.shape[-2], b.shape[-1]), [f"batch{axis}" for axis in range(len(batch))]
+
+
+def multiply(a: jax.Array, b: jax.Array, options: op.Options) -> jax.Array:
+    is_fp8 = {a.dtype.name, b.dtype.name} <= set(FP8)
+    a, b = (x.astype(options.factor_dtype) for x in (a, b))
+    if is_fp8 and options.is_for_xla:
+        # XLA gives scaled FP8 factors to cuBLAS. On plain ones it tunes kernels for half a minute.
+        one = jax.lax.optimization_barrier(jnp.ones((), a.dtype))
+        a, b = a * one, b * one
+    with jax.numpy_rank_promotion("allow"):
+        return jnp.matmul(
+            a, b, precision=options.precision, preferred_element_type=options.product_dtype
+        )
+
+
+def _parse(
+    a: Any,
+    b: Any,
+    bias: Any,
+    *,
+    skip: Any = None,
+    activation: Any = None,
+    a_scale: Any = None,
+    b_scale: Any = None,
+    out_scale: Any = None,
+    out_dtype: Any = None,
+    quantize: Any = None,
+    precision: Any = None,
+) -> arguments.Arguments:
+    a, b = arguments.factor("a", a), arguments.factor("b", b)
+    shape, batch = product_dims(a, b, ("a", "b"))
+    if quantize is not None:
+        quantize = arguments.dtype("quantize", quantize, FP8)
+        if min(a.itemsize, b.itemsize) == 1:
+            raise TypeError(f"with quantize, a and b must be wider, got {a.dtype} and {b.dtype}")
+        a_scale = _filling_scale(a, quantize) if a_scale is None else a_scale
+        b_scale = _filling_scale(b, quantize) if b_scale is None else b_scale
+    is_per_row = a_scale is not None and check.array("a_scale", a_scale).ndim == 1
+    rows = shape[-2:-1] if is_per_row else (*shape[:-1], 1)
+    inputs = {
+        "a": a,
+        "b": b,
+        "a_scale": arguments.term("a_scale", a_scale, rows, "[M]" if is_per_row else "[..., M, 1]"),
+        "b_scale": arguments.term("b_scale", b_scale, (*shape[:-2], 1, shape[-1]), "[..., 1, N]"),
+        "skip": arguments.term("skip", skip, shape, "[..., M, N]"),
+        "bias": arguments.term("bias", bias, shape, "[..., M, N]"),
+        "out_scale": None if out_scale is None else check.scalar("out_scale", out_scale),
+    }
+    out = [*batch, "m", "n"]
+    full = dict.fromkeys(inputs, out) | {"a": [*batch, "m", "k"], "b": [*batch, "k", "n"]}
+    full["a_scale"] = ["m"] if is_per_row else out
+    declared = op.declare(
+        "matmul", _linear, arguments.dims(inputs, full), " ".join(out), ("linear",), tuple(out)
+    )
+    activation = arguments.named_activation(activation)
+    options = arguments.options(
+        (a.dtype, b.dtype), inputs, activation, out_dtype, precision, quantize
+    )
+    return arguments.Arguments(declared, inputs, options)
+
+
+def _filling_scale(x: jax.Array, dtype: str) -> jax.Array:
+    amax = jnp.abs(jax.lax.stop_gradient(x)).max(initial=0).astype(jnp.float32)
+    return jnp.maximum(amax / float(jnp.finfo(dtype).max), jnp.finfo(jnp.float32).tiny)
+
+
+def _linear(arrays: Arrays, options: op.Options) -> Arrays:
+    a, b = arrays["a"], arrays["b"]
+    terms = {name: arrays.get(name) for name in ("a_scale", "b_scale", "skip", "bias")}
+    if "a_scale" in arrays and arrays["a_scale"].ndim == 1:
+        terms["a_scale"] = arrays["a_scale"][:, None]
+    if options.own:
+        terms |= {name: jax.lax.stop_gradient(terms[name]) for name in ("a_scale", "b_scale")}
+        product = _quantized_product(options, a, b, terms.pop("a_scale"), terms.pop("b_scale"))
+    else:
+        product = multiply(a, b, options)
+    return {"linear": op.affine(product, terms)}
+
+
+def _rounded(x: jax.Array, scale: jax.Array, options: op.Options) -> jax.Array:
+    rank = max(x.ndim, scale.ndim)
+    x, scale = (jax.lax.broadcast_to_rank(each, rank) for each in (x, scale))
+    return op.saturated(x.astype(jnp.promote_types(x.dtype, jnp.float32)) / scale, options.own)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _quantized_product(options: op.Options, a: Any, b: Any, a_scale: Any, b_scale: Any) -> Any:
+    product = multiply(_rounded(a, a_scale, options), _rounded(b, b_scale, options), options)
+    return op.affine(product, {"a_scale": a_scale, "b_scale": b_scale})
+
+
+@_quantized_product.defjvp
+def _straight_through(options: op.Options, primals: Any, tangents: Any) -> Any:
+    """The derivative of the plain product, in the factors' own dtype and range."""
+    out = _quantized_product(options, *primals)
+    _, tangent = jax.jvp(lambda a, b: multiply(a, b, options), primals[:2], tangents[:2])
+
+    return out, tangent.astype(out.dtype)

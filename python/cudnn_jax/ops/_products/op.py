@@ -1,0 +1,149 @@
+"""The declaration of such an op, and its definition but for the product itself."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cudnn_jax._primitive.declaration import Arrays, Op, Pass, cotangent
+from cudnn_jax._primitive.precision import Frozen
+from cudnn_jax.graph._anchors.base import FP8
+from cudnn_jax.graph._rewriting import fused
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    """Takes the op's linear results, in order."""
+
+    function: Callable[..., jax.Array] = dataclasses.field(repr=False)
+    text: str
+    """What it computes, in words that are the same in every process."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    activation: Activation | None
+    factor_dtype: str
+    """In which the factors are multiplied. It holds any narrower ones exactly."""
+    product_dtype: str
+    out_dtype: str
+    precision: Frozen
+    own: Hashable = None
+    """The options of one op alone."""
+    is_for_xla: bool = dataclasses.field(default=True, repr=False)
+
+
+Linear = Callable[[Arrays, Options], Arrays]
+"""From the inputs to the values that the activation takes, under the names of the residuals."""
+
+
+@functools.cache
+def declare(
+    name: str,
+    linear: Linear,
+    inputs: tuple[tuple[str, str], ...],
+    out: str,
+    residuals: tuple[str, ...],
+    parallel: tuple[str, ...],
+) -> Op:
+    return Op(
+        name=name,
+        inputs=dict(inputs),
+        outputs={"out": out, **dict.fromkeys(residuals, out), "amax": ""},
+        residuals=frozenset(residuals),
+        statistics=frozenset({"amax"}),
+        maxima=frozenset({"amax"}),
+        broadcasts=frozenset(name for name, _ in inputs[2:]),
+        parallel=parallel,
+        forward=_as_pass(functools.partial(_forward, linear)),
+        backward=_as_pass(functools.partial(_backward, linear, residuals)),
+        is_tuned=True,
+    )
+
+
+def _as_pass(definition: Callable[[Arrays, Options], Arrays]) -> Pass:
+    def for_cudnn(arrays: Arrays, options: Options) -> Arrays:
+        return definition(arrays, dataclasses.replace(options, is_for_xla=False))
+
+    return Pass(definition, {"cudnn": fused(for_cudnn)})
+
+
+def affine(product: jax.Array, terms: Mapping[str, jax.Array | None]) -> jax.Array:
+    """`product` times the terms that are scales, plus the others. Each may have a lower rank."""
+    present = {name: x for name, x in terms.items() if x is not None}
+    y = product
+    for name, x in present.items():
+        x = jax.lax.broadcast_to_rank(x, product.ndim)
+        y = y * x if name.endswith("scale") else _plus(y, x)
+    return y
+
+
+@jax.custom_jvp
+def _plus(y: jax.Array, x: jax.Array) -> jax.Array:
+    return y + x.astype(y.dtype)
+
+
+@_plus.defjvp
+def _plus_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """On a CPU, JAX would sum a bias's gradient in 16 bits."""
+    d_y, d_x = tangents
+    if d_x.shape != d_y.shape:
+        d_x = jnp.broadcast_to(d_x.astype(jnp.promote_types(d_x.dtype, jnp.float32)), d_y.shape)
+    return _plus(*primals), d_y + d_x.astype(d_y.dtype)
+
+
+def saturated(x: jax.Array, dtype: Any) -> jax.Array:
+    """A conversion to FP8 would give NaN beyond its range."""
+    if jnp.dtype(dtype).name in FP8:
+        largest = float(jnp.finfo(dtype).max)
+        x = jax.lax.clamp(-largest, x.astype(jnp.float32), largest)
+    return x.astype(dtype)
+
+
+def _finish(linear: Arrays, out_scale: jax.Array | None, options: Options) -> Arrays:
+    (y,) = (
+        [options.activation.function(*linear.values())] if options.activation else linear.values()
+    )
+    amax = jnp.abs(jax.lax.stop_gradient(y).astype(jnp.float32))
+    amax = amax.max() if amax.size else amax.sum()
+    if out_scale is not None:
+        y = y.astype(jnp.promote_types(y.dtype, jnp.float32)) * (1 / out_scale)
+    return {"out": saturated(y, options.out_dtype), "amax": amax}
+
+
+def _out_is_enough(arrays: Arrays, options: Options) -> bool:
+    """Whether the activation has the same slope at the result as at its argument."""
+    is_simple = options.activation is None or options.activation.text == "relu"
+    is_wide = options.out_dtype in (options.product_dtype, "float32")
+    return is_simple and is_wide and "out_scale" not in arrays
+
+
+def _forward(linear: Linear, arrays: Arrays, options: Options) -> Arrays:
+    values = linear(arrays, options)
+    results = _finish(values, arrays.get("out_scale"), options)
+    if _out_is_enough(arrays, options):
+        return results
+    return results | {name: x.astype(options.product_dtype) for name, x in values.items()}
+
+
+def _backward(linear: Linear, names: tuple[str, ...], arrays: Arrays, options: Options) -> Arrays:
+    outputs = {"out", *names, *map(cotangent, ("out", *names))}
+    inputs = {name: x for name, x in arrays.items() if name not in outputs}
+    moving = {name: x for name, x in inputs.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+    # Only a scale's gradient reads `values`. Otherwise the product is not computed again.
+    values, pull_back = jax.vjp(lambda moving: linear(inputs | moving, options), moving)
+
+    def finish(saved: Any, out_scale: Any) -> jax.Array:
+        return _finish(dict(zip(names, saved, strict=True)), out_scale, options)["out"]
+
+    saved = [arrays.get(name, arrays["out"]).astype(values[name].dtype) for name in names]
+    d_saved, d_out_scale = jax.vjp(finish, saved, inputs.get("out_scale"))[1](arrays["d_out"])
+    d_values = dict(zip(names, d_saved, strict=True))
+    for name in names:
+        if cotangent(name) in arrays:
+            d_values[name] += arrays[cotangent(name)].astype(d_values[name].dtype)
+    gradients = pull_back(d_values)[0] | ({} if d_out_scale is None else {"out_scale": d_out_scale})
+    return {cotangent(name): x for name, x in gradients.items()}

@@ -1,0 +1,92 @@
+import functools
+
+import jax
+import pytest
+
+import cudnn_jax
+from cudnn_jax import ops
+from cudnn_jax.ops import _conv, _gemm_glu, _matmul
+from tests.support.compare import assert_same
+from tests.support.products import Case
+from tests.support.transforms import TransformSuite
+
+
+class ProductSuite(TransformSuite):
+    def inputs(self, seed):
+        return self.case.inputs(seed)
+
+    def forward(self, inputs, implementation):
+        return self.case.ours(inputs, implementation)
+
+    def backward(self, d_out, inputs, implementation):
+        out, saved = self.case.ours(inputs, implementation, return_residual=True)
+        function = getattr(ops, f"{self.case.op}_backward_jax")
+        options = self.case.options | {"implementation": implementation}
+        gradients = function(d_out, out, saved, **inputs, **options)
+        return {name: getattr(gradients, name) for name in inputs}
+
+
+class TestMatmul(ProductSuite):
+    case = Case("matmul", {"a": (16, 24), "b": (24, 16), "bias": (16,)}, {"activation": "tanh"})
+
+    @property
+    def op(self):
+        return _matmul._parse(*self.case.inputs().values()).op
+
+
+@pytest.mark.thorough
+class TestConv(ProductSuite):
+    options = (("activation", "silu"), ("strides", 2))
+    case = Case(
+        "conv", {"x": (4, 6, 6, 8), "weight": (3, 3, 8, 16), "bias": (4, 16)}, dict(options)
+    )
+
+    @property
+    def op(self):
+        return _conv._parse(self.case.op, *self.case.inputs().values()).op
+
+
+@pytest.mark.thorough
+class TestConvTranspose(TestConv):
+    case = Case(
+        "conv_transpose",
+        {"x": (4, 6, 8), "weight": (3, 8, 16), "bias": (16,)},
+        dict(TestConv.options),
+    )
+
+
+@pytest.mark.thorough
+class TestGemmGlu(ProductSuite):
+    case = Case("gemm_glu", {"x": (16, 24), "gate_weight": (24, 16), "up_weight": (24, 16)})
+
+    @property
+    def op(self):
+        return _gemm_glu._parse(*self.case.inputs().values(), None, None).op
+
+
+def test_lanes_that_share_a_weight_are_one_launch(kernels):
+    x, weight, bias = TestConvTranspose.case.inputs().values()
+    lanes = jax.numpy.stack([x, -x, 2 * x])
+
+    def run(implementation, lanes):
+        layer = functools.partial(ops.conv_forward_jax, implementation=implementation)
+        return jax.vmap(layer, (0, None, None))(lanes, weight, bias)
+
+    (choice,) = cudnn_jax.explain(functools.partial(run, "cudnn"), lanes)
+    assert choice.operands["x"].shape == (12, 6, 8) and choice.operands["weight"].shape == (
+        3,
+        8,
+        16,
+    )
+    assert_same(run("cudnn", lanes), run("xla", lanes))
+
+
+@pytest.mark.parametrize("case", [TestMatmul.case, TestConv.case], ids=lambda case: case.op)
+def test_export_with_a_symbolic_batch(case):
+    inputs = {name: x for name, x in case.inputs().items() if name != "bias"}
+    first, x = next(iter(inputs.items()))
+    symbolic = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *x.shape[1:]), x.dtype)
+    function = jax.jit(lambda x: case.ours(inputs | {first: x}, None))
+    stored = jax.export.export(function, platforms=["cpu", "cuda"])(symbolic).serialize()
+    for size in (1, 3):
+        assert_same(jax.export.deserialize(stored).call(x[:size]), case.reference(inputs)[:size])

@@ -1,0 +1,197 @@
+import functools
+import json
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import cudnn_jax
+from cudnn_jax import ops
+from cudnn_jax._runtime import native
+from cudnn_jax.graph import _launch
+from cudnn_jax.graph._kinds import ACTIVATIONS
+from tests.support import machine, products
+from tests.support.compare import assert_same, normal, wide
+from tests.support.products import Case, assert_matches, kinds
+
+pytestmark = pytest.mark.usefixtures("h100")
+
+RELU = {"activation": "relu"}
+
+
+def conv(x, weight, op="conv", **options):
+    return Case(op, {"x": x, "weight": weight, "bias": weight[-1:]}, RELU | options)
+
+
+def glu(**options):
+    weights = {"gate_weight": (32, 48), "up_weight": (32, 48)}
+    return Case(
+        "gemm_glu", {"x": (2, 40, 32), **weights, "gate_bias": (48,), "up_bias": (48,)}, options
+    )
+
+
+CASES = [
+    conv((2, 16, 4), (3, 4, 16), strides=2, dilation=2),
+    conv((2, 16, 16), (3, 4, 16), strides=2, dilation=2, groups=4),
+    conv((2, 16, 1), (3, 1, 16), strides=2, dilation=2),
+    conv((2, 12, 12, 3), (3, 3, 3, 16), strides=2),
+    conv((2, 16, 8), (4, 8, 8), padding="CAUSAL", dilation=2),
+    conv((2, 9, 9, 8), (7, 7, 1, 8), groups=8, activation="gelu"),
+    conv((2, 6, 6, 16), (4, 4, 16, 8), "conv_transpose", strides=2, activation="silu"),
+    conv((1, 5, 5, 8), (2, 2, 8, 8), "conv_transpose", strides=3, padding="VALID"),
+    Case("matmul", {"a": (3, 40, 32), "b": (32, 24), "bias": (3, 1, 24)}, {"activation": "gelu"}),
+    Case("matmul", {"a": (1, 1), "b": (1, 1)}),
+    Case(
+        "conv",
+        {"x": (3, 9, 9, 16), "weight": (3, 3, 16, 8), "bias": (3, 8)},
+        {"activation": "silu"},
+    ),
+    glu(),
+    glu(activation=lambda gate, up: jnp.minimum(gate, 1) * jax.nn.sigmoid(1.7 * gate) * (up + 1)),
+]
+SWEEP = [*map(products.random_convolution, range(48)), *map(products.random_matmul, range(24))]
+
+
+def name(case):
+    return str(case).partition("<function")[0]
+
+
+@pytest.mark.parametrize("case", CASES + machine.sampled(SWEEP, 8), ids=name)
+def test_matches(case):
+    # Half the cases get the kernel that all shapes share, and the others cuDNN's first choice.
+    with cudnn_jax.config(reproducible=zlib.crc32(name(case).encode()) % 2 == 0):
+        assert_matches(case.ours, case.reference, case.inputs())
+
+
+@pytest.mark.parametrize("case", [CASES[10], CASES[6], CASES[8], CASES[11]], ids=name)
+def test_definition_and_backward_function_match(case):
+    inputs = case.inputs()
+    exact = {name: x.astype("float32") for name, x in inputs.items()}
+    expected = jax.jit(functools.partial(products.with_gradients, case.reference))(exact)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def both(implementation):
+        out, saved = case.ours(inputs, implementation, return_residual=True)
+        backward = getattr(ops, f"{case.op}_backward_jax")
+        options = case.options | {"implementation": implementation}
+        gradients = backward(normal(99, out.shape), out, saved, **inputs, **options)
+        return {"out": out} | {name: getattr(gradients, name) for name in inputs}
+
+    assert_same(both("xla"), expected)
+    assert_same(both("cudnn"), expected)
+
+
+@pytest.mark.parametrize("activation", machine.sampled(sorted(ACTIVATIONS), 4))
+def test_activation_is_fused_and_right_on_extreme_values(activation):
+    values = [0, 1e-4, 0.3, 1, 2.9, 7, 30, 100, 1e4, 1e30, np.inf, np.nan]
+    bias = jnp.array(values + [-x for x in values], jnp.float32)
+    a, b = jnp.zeros((8, 8)), jnp.zeros((8, 24))
+
+    def run(bias):
+        return ops.matmul_forward_jax(a, b, bias, activation=activation, implementation="cudnn")
+
+    expected = ACTIVATIONS[activation](bias)
+    np.testing.assert_allclose(run(bias)[3], expected, rtol=2e-3, atol=2e-4)
+    assert len(kinds(run, bias)[0]) > 1 + (activation != "identity")
+
+
+@pytest.mark.parametrize("activation", [None, "relu"])
+@pytest.mark.parametrize("case", [CASES[3], conv((2, 8, 8, 32), (3, 3, 32, 32))], ids=name)
+def test_nan_passes_through_every_engine_of_a_convolution(case, activation, monkeypatch):
+    inputs = case.inputs()
+    inputs["x"] = inputs["x"].at[0, 0, 0, 0].set(jnp.nan)
+    case = Case(case.op, case.shapes, case.options | {"activation": activation})
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = np.isnan(case.reference(jax.device_get(inputs)))
+    with cudnn_jax.config(reproducible=True):
+        (step,) = cudnn_jax.explain(case.ours, inputs)[0].steps
+        engines = native.engines(step, 0) if machine.HAS_GPU else ['{"id": "emulated"}']
+        for engine in {json.loads(each)["id"]: each for each in engines}.values():
+            monkeypatch.setattr(native, "plan", lambda s, *_, e=engine: native.build(s, e, 0))
+            jax.clear_caches()
+            np.testing.assert_array_equal(np.isnan(case.ours(inputs)), expected, engine)
+
+
+@pytest.mark.parametrize("implementation", ["cudnn", "xla"])
+def test_a_bias_gradient_is_summed_in_float32(implementation):
+    a, b, bias = (jnp.ones(shape, jnp.bfloat16) for shape in ((24, 64, 8), (8, 8), (8,)))
+    layer = functools.partial(ops.matmul_forward_jax, a, b, implementation=implementation)
+    assert (jax.vjp(layer, bias)[1](a)[0] == 24 * 64).all()
+
+
+def test_each_pass_is_as_few_launches_as_it_can_be():
+    shapes = {"x": (2, 8, 8, 16), "weight": (3, 3, 16, 16), "bias": (2, 16), "skip": (2, 4, 4, 16)}
+    case = Case("conv", shapes, RELU | {"strides": 2})
+    launches = kinds(functools.partial(products.with_gradients, case.ours), case.inputs())
+    assert sorted(launches) == [
+        ["conv", "add", "add", "max", "ne", "select"],
+        ["conv_data_gradient"],
+        ["conv_weight_gradient"],
+    ]
+
+
+@pytest.mark.parametrize("activation", [None, "leaky_relu"])
+def test_highest_precision_is_never_tf32(activation):
+    case = Case(
+        "conv",
+        {"x": (2, 9, 9, 64), "weight": (3, 3, 64, 32), "bias": (32,)},
+        {"activation": activation},
+        "float32",
+    )
+    inputs = case.inputs()
+    with jax.default_matmul_precision("highest"):
+        actual, expected = (products.with_gradients(f, inputs) for f in (case.ours, case.reference))
+    assert_same(actual, expected, 4e-6)
+
+
+def test_highest_precision_matmul_is_refused():
+    a = normal(0, (64, 64), "float32")
+    with pytest.raises(cudnn_jax.UnsupportedError, match="less precise than was asked"):
+        ops.matmul_forward_jax(a, a, precision="highest", implementation="cudnn")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("matmul", {"a": (0, 8), "b": (8, 8), "bias": (8,)}),
+        Case("matmul", {"a": (4, 0), "b": (0, 8), "bias": (8,)}),
+        conv((1, 2, 8), (1, 8, 8), strides=2, padding=[(2, -2)], activation=None),
+        conv((0, 4, 8), (3, 8, 8)),
+        conv((2, 2, 8), (3, 8, 8), padding="VALID"),
+    ],
+    ids=name,
+)
+def test_empty_arrays_and_windows(case):
+    actual, expected = (
+        products.with_gradients(f, case.inputs()) for f in (case.ours, case.reference)
+    )
+    jax.tree.map(lambda a, e: np.testing.assert_allclose(wide(a), wide(e), 2**-7), actual, expected)
+
+
+@pytest.mark.parametrize("case", [conv((4, 8, 8, 8), (3, 3, 8, 8)), CASES[8]], ids=name)
+def test_what_is_too_large_for_a_launch_is_split(case, monkeypatch):
+    monkeypatch.setattr(_launch, "_MOST_ELEMENTS", 1300)
+    jax.clear_caches()
+    assert_matches(case.ours, case.reference, case.inputs())
+    assert len(kinds(case.ours, case.inputs())) > 1
+    jax.clear_caches()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("op", ["matmul", "conv"])
+def test_beyond_2_to_the_31(op):
+    copies, small = 2**11 + 1, normal(0, (1, 2**14, 64))
+    weight = normal(1, (1, 64, 64) if op == "conv" else (64, 64)) / 8
+    function = functools.partial(getattr(ops, f"{op}_forward_jax"), activation="tanh")
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def last(x, implementation):
+        out, pull_back = jax.vjp(
+            functools.partial(function, implementation=implementation), x, weight
+        )
+        d_x, d_weight = pull_back(x)
+        return out[-1], d_x[-1], d_weight.astype(jnp.float32) / len(x)
+
+    assert_same(last(jnp.tile(small, (copies, 1, 1)), "cudnn"), last(small, "xla"))
