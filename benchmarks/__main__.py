@@ -3,43 +3,64 @@
 import argparse
 import json
 import re
+import shutil
 import time
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from benchmarks import attention, attention_options, harness, report, serving
+from benchmarks import attention, attention_options, harness, planning, products, report, serving
 from cudnn_jax._primitive import ffi
 from cudnn_jax._runtime import native
 
 
 def all_rows() -> list[harness.Row]:
-    return [*attention.rows(), *attention_options.rows(), *serving.rows()]
+    return [*attention.rows(), *attention_options.rows(), *serving.rows(), *products.rows()]
+
+
+def _save(results: dict[str, Any], path: Path | None) -> None:
+    if path:
+        path.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regular expression for row names")
-    parser.add_argument("--json", type=Path, help="write the results here")
+    parser.add_argument("--json", type=Path, help="write the results here; other rows in it stay")
     arguments = parser.parse_args()
 
     every_row = all_rows()
     rows = [row for row in every_row if re.search(arguments.filter, row.name)]
-    if not rows:
+    is_planning = re.search(arguments.filter, "planning")
+    if not rows and not is_planning:
         parser.error(f"no row matches; the rows are {', '.join(row.name for row in every_row)}")
+    if not shutil.which("nvidia-smi"):
+        parser.error("there is no NVIDIA driver")
+    lowering = planning.measure() if is_planning else {}
+    print(report.planning_table(lowering) if lowering else "", flush=True)
     if (device := ffi.planning_device()) is None:
         parser.error("JAX sees no NVIDIA GPU")
 
     results: dict[str, Any] = {"platform": native.platform(device), "jax": jax.__version__}
-    results |= {"limits": harness.measure_limits(), "records": []}
+    stored = {}
+    if arguments.json and arguments.json.exists():
+        stored = json.loads(arguments.json.read_text())
+        if any(stored[name] != value for name, value in results.items()):
+            parser.error(f"{arguments.json} is from {stored['platform']}, JAX {stored['jax']}")
+    results |= {"limits": harness.measure_limits(), "planning": lowering or stored.get("planning")}
+    results["records"] = stored.get("records", [])
+    records = {
+        row.name: [r for r in results["records"] if r["row"] == row.name] for row in every_row
+    }
+    _save(results, arguments.json)
     for row in rows:
         start = time.perf_counter()
-        results["records"] += harness.measure(row, results["limits"])
+        records[row.name] = harness.measure(row, results["limits"])
         print(f"{row.name}: measured in {time.perf_counter() - start:.0f} s", flush=True)
-        if arguments.json:
-            arguments.json.write_text(json.dumps(results, indent=1) + "\n")
-    print(report.tables(results["records"]))
+        results["records"] = [record for each in records.values() for record in each]
+        _save(results, arguments.json)
+    print(report.tables([record for row in rows for record in records[row.name]]))
 
 
 if __name__ == "__main__":

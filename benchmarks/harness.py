@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import random
-import statistics
+import math
 import sys
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,12 +11,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+import cudnn_jax
 from benchmarks import pytorch
+from cudnn_jax._primitive.tuning import clock
 
 OURS = "cudnn-jax"
 ROUNDS = 15
 SECONDS_PER_TURN = 0.03
 TOLERANCE = 2**-5
+_NOISE = 16_777_213  # A prime, so that no two rows of an array are the same.
 
 Function = Callable[..., jax.Array]
 
@@ -28,7 +29,7 @@ class Row:
     name: str
     description: str
     shapes: tuple[tuple[int, ...], ...]
-    """Of the differentiable bfloat16 inputs. The output is shaped like the first."""
+    """Of the differentiable bfloat16 inputs."""
     candidates: Mapping[str, Function]
     """Ours, then the peers, the most trusted first: the first that runs is the reference."""
     flops: float
@@ -44,6 +45,15 @@ class Row:
     torch_peers: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
     """Each takes the constants, and gives a function of PyTorch tensors."""
     tolerance: float = TOLERANCE
+    out_shape: tuple[int, ...] | None = None
+    """By default that of the first input."""
+    weights: tuple[int, ...] = ()
+    """The places of inputs that are scaled down, so that their products are near 1."""
+    moved_bytes: int | None = None
+    """By default those of the inputs and the output."""
+    is_tuned: bool = False
+    donates: int | None = None
+    """The place of an input that each call overwrites, and gives back."""
 
 
 def measure_limits() -> dict[str, float]:
@@ -56,8 +66,10 @@ def measure_limits() -> dict[str, float]:
 
 
 def measure(row: Row, limits: Mapping[str, float]) -> list[dict[str, Any]]:
-    *inputs, d_out = _random((*row.shapes, row.shapes[0]))
-    moved = sum(x.nbytes for x in (*inputs, d_out))
+    *inputs, d_out = _random((*row.shapes, row.out_shape or row.shapes[0]))
+    for place in row.weights:
+        inputs[place] *= math.prod(row.shapes[place][:-1]) ** -0.5
+    moved = row.moved_bytes or sum(x.nbytes for x in (*inputs, d_out))
     passes: list[tuple[str, Any, float, int]] = [("forward", _forward, row.flops, moved)]
     if row.backward_flops is not None:
         passes.append(("forward + backward", _both, row.flops + row.backward_flops, 3 * moved))
@@ -76,6 +88,7 @@ def measure(row: Row, limits: Mapping[str, float]) -> list[dict[str, Any]]:
                 "pass": label,
                 "microseconds": {name: round(s * 1e6, 1) for name, s in seconds.items()},
                 "notes": notes,
+                "runs_on": _implementations(row, wrap, inputs, d_out),
                 "baselines": baselines,
                 "speedup": round(fastest_peer / seconds[OURS], 3),
                 "share_of_limit": round(floor / seconds[OURS], 3),
@@ -85,26 +98,7 @@ def measure(row: Row, limits: Mapping[str, float]) -> list[dict[str, Any]]:
 
 
 def time_in_turn(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
-    """Median seconds per call. Taking turns spreads the GPU's changing clock over all alike."""
-
-    def turn(name: str, repeats: int) -> float:
-        start = time.perf_counter()
-        for _ in range(repeats):
-            result = calls[name]()
-        jax.block_until_ready(result)
-        return (time.perf_counter() - start) / repeats
-
-    repeats = {}
-    for name in calls:
-        turn(name, 2)
-        repeats[name] = max(2, round(SECONDS_PER_TURN / turn(name, 3)))
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    order = random.Random(0)
-    for _ in range(ROUNDS):
-        # Shuffled, since whoever follows a light kernel finds the GPU cooler and faster.
-        for name in order.sample(list(calls), len(calls)):
-            samples[name].append(turn(name, repeats[name]))
-    return {name: statistics.median(each) for name, each in samples.items()}
+    return clock.time_in_turn(calls, ROUNDS, SECONDS_PER_TURN)
 
 
 def _forward(function: Function, inputs: list[jax.Array], _: jax.Array, constants: Any) -> Any:
@@ -124,11 +118,14 @@ def _checked_calls(
 
     def compiled(name: str, function: Function) -> Callable[[], Any]:
         given = row.prepare[name](*inputs) if name in row.prepare else inputs
+        if row.donates is not None:
+            return _in_place(function, row.donates, given, constants)
         arguments = given, d_out, constants
         program = jax.jit(functools.partial(wrap, function)).lower(*arguments).compile()
         return functools.partial(program, *arguments)
 
-    with ThreadPoolExecutor() as pool:
+    # A peer that compiles runs kernels, which would disturb our tuning.
+    with ThreadPoolExecutor(1 if row.is_tuned else None) as pool:
         makers: dict[str, Callable[[], Callable[[], Any]]] = {
             name: pool.submit(compiled, name, function).result
             for name, function in {**row.candidates, **row.baselines}.items()
@@ -163,6 +160,29 @@ def _checked_calls(
     return calls, notes
 
 
+def _implementations(row: Row, wrap: Any, inputs: list[jax.Array], d_out: jax.Array) -> list[str]:
+    """Of each op in ours, where a timing chooses them."""
+    if not row.is_tuned:
+        return []
+    given = jax.eval_shape(row.prepare[OURS], *inputs) if OURS in row.prepare else inputs
+    function = functools.partial(wrap, row.candidates[OURS])
+    choices = cudnn_jax.explain(function, given, d_out, dict(row.constants))
+    return [choice.implementation for choice in choices]
+
+
+def _in_place(
+    function: Function, place: int, inputs: list[jax.Array], constants: Any
+) -> Callable[[], Any]:
+    operands = [x.copy() if i == place else x for i, x in enumerate(inputs)]
+    program = jax.jit(function, donate_argnums=place).lower(*operands, **constants).compile()
+
+    def call() -> jax.Array:
+        operands[place] = program(*operands, **constants)
+        return operands[place]
+
+    return call
+
+
 @jax.jit
 def _agree(result: Any, reference: Any, tolerance: float) -> jax.Array:
     def close(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -173,7 +193,20 @@ def _agree(result: Any, reference: Any, tolerance: float) -> jax.Array:
 
 
 def _random(shapes: tuple[tuple[int, ...], ...]) -> list[jax.Array]:
-    return [
-        jax.random.normal(jax.random.key(seed), shape).astype(jnp.bfloat16)
-        for seed, shape in enumerate(shapes)
-    ]
+    return [_normal(seed, shape) for seed, shape in enumerate(shapes)]
+
+
+@functools.cache
+def _noise() -> jax.Array:
+    return jax.random.normal(jax.random.key(0), (_NOISE,)).astype(jnp.bfloat16)
+
+
+def _normal(seed: int, shape: tuple[int, ...]) -> jax.Array:
+    return _tiled(_noise(), seed, shape)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _tiled(noise: jax.Array, seed: int, shape: tuple[int, ...]) -> jax.Array:
+    """Compiles in a fraction of the time that drawing new numbers takes."""
+    index = jax.lax.iota(jnp.uint32, math.prod(shape)) + jnp.uint32(seed) * 1_000_003
+    return noise[index % len(noise)].reshape(shape)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import OURS, ROUNDS, SECONDS_PER_TURN
+from benchmarks.planning import NEW_SHAPES
 
 RESULTS = Path(__file__).with_name("results.json")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
@@ -16,9 +17,17 @@ _TEXT = """\
 <!-- Generated from benchmarks/results.json by `python -m benchmarks.report`. -->
 
 Measured on {platform}, with JAX {jax}, in bfloat16 unless said. No other GPU has been measured.
-Shapes are those of the query, `[batch, length, heads, head_dim]`. Times are in microseconds.
+Attention's shapes are those of the query, `[batch, length, heads, head_dim]`, and a matmul's are
+M x K x N. Times are in microseconds.
 
 {tables}
+
+## Lowering
+
+Milliseconds to lower a function under `fuse`, with its plan, in a process that has loaded cuDNN.
+"Cold" has empty caches, the driver's included.
+
+{planning}
 
 ## Where cudnn-jax is slower
 
@@ -43,11 +52,13 @@ ms of back-to-back calls, and the tables give the median. Runs on separate machi
 compare only within a row. "Level" means within {level:.0%}.
 
 "Of limit" is the least time that the row's arithmetic or memory traffic allows, over ours. The
-limits come from the same run: {flops:.0f} TFLOP/s for a large product, and {bytes:.2f} TB/s for a
-copy. A row that only reads can pass the copy's rate.
+limits are measured at the start of a run; the last gave {flops:.0f} TFLOP/s for a large product,
+and {bytes:.2f} TB/s for a copy. A row that only reads can pass the copy's rate.
 
 A baseline is our own call without the row's option, timed in the same turns. Where no peer has the
-option, "plain JAX" is `implementation="xla"`.
+option, "plain JAX" is `implementation="xla"`. In a fusion's row it is the same formula written with
+`jax.lax` and `jax.nn`. Ours is then tuned, and "Runs on" gives the winner of each op or piece.
+The rows `resnet50/*` are the distinct convolutions of ResNet-50 v1.5.
 
 FlashAttention-3 is `flash-attn3-jax` 0.2.3. FlexAttention is PyTorch's, compiled, with its block
 mask made beforehand. Each is timed if it is installed.
@@ -56,8 +67,9 @@ mask made beforehand. Each is timed if it is installed.
 
 def _table(records: list[dict[str, Any]]) -> str:
     peers = sorted({name for r in records for name in (*r["microseconds"], *r["notes"])} - {OURS})
+    is_tuned = bool(records[0]["runs_on"])
     lines = [["Row", "Shape", OURS, *peers, "Against the fastest peer", "Of limit"]]
-    lines[0].append("Our time over a baseline's")
+    lines[0].append("Runs on" if is_tuned else "Our time over a baseline's")
     lines.append(["---"] * 2 + ["--:"] * (len(peers) + 3) + ["---"])
     for record in records:
         cells = {name: f"{time:,.0f}" for name, time in record["microseconds"].items()}
@@ -67,6 +79,8 @@ def _table(records: list[dict[str, Any]]) -> str:
         verdict = (
             "level" if abs(speedup - 1) <= LEVEL else "faster" if speedup > 1 else "**slower**"
         )
+        ours = record["microseconds"][OURS]
+        shares = [f"{ours / time:.2f} of {name}" for name, time in record["baselines"].items()]
         lines.append(
             [
                 record["row"],
@@ -74,21 +88,35 @@ def _table(records: list[dict[str, Any]]) -> str:
                 *(cells.get(name, "") for name in (OURS, *peers)),
                 f"{speedup:.2f}, {verdict}",
                 f"{record['share_of_limit']:.0%}",
-                ", ".join(
-                    f"{record['microseconds'][OURS] / time:.2f} of {name}"
-                    for name, time in record["baselines"].items()
-                ),
+                ", ".join(record["runs_on"] or shares),
             ]
         )
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return _markdown(lines)
 
 
 def tables(records: list[dict[str, Any]]) -> str:
-    passes = sorted({record["pass"] for record in records}, reverse=True)
-    return "\n\n".join(
-        f"## {name.capitalize()}\n\n{_table([r for r in records if r['pass'] == name])}"
-        for name in passes
-    )
+    sections: dict[str, list[dict[str, Any]]] = {}
+    by_pass = sorted(records, key=lambda record: record["pass"], reverse=True)
+    for record in sorted(by_pass, key=lambda record: bool(record["runs_on"])):
+        family = "Fusions" if record["runs_on"] else "Attention"
+        sections.setdefault(f"{family}, {record['pass']}", []).append(record)
+    return "\n\n".join(f"## {title}\n\n{_table(each)}" for title, each in sections.items())
+
+
+def planning_table(times: dict[str, dict[str, float]]) -> str:
+    stages = {
+        "cold": "Tuned, cold",
+        "cached": "Tuned, from the disk cache",
+        "first shape": "Tuning off, first shape",
+        "new shape": f"The slowest of {NEW_SHAPES} further shapes",
+    }
+    lines = [["Row", *stages.values()], ["---", *["--:"] * len(stages)]]
+    lines += [[name, *(f"{each[stage]:,.0f}" for stage in stages)] for name, each in times.items()]
+    return _markdown(lines)
+
+
+def _markdown(lines: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def render(results: dict[str, Any]) -> str:
@@ -96,6 +124,7 @@ def render(results: dict[str, Any]) -> str:
         platform=results["platform"],
         jax=results["jax"],
         tables=tables(results["records"]),
+        planning=planning_table(results["planning"]),
         rounds=ROUNDS,
         turn=round(SECONDS_PER_TURN * 1000),
         level=LEVEL,

@@ -71,6 +71,27 @@ def _mixed() -> Row:
     )
 
 
+def _update(name: str, description: str, tokens_each: int) -> Row:
+    tokens = SEQUENCES * tokens_each
+
+    def update(implementation: Any, *arrays: jax.Array, **addresses: Any) -> jax.Array:
+        function = ops.kv_cache_update_forward_jax
+        return function(*arrays, **addresses, implementation=implementation).key_pool
+
+    offsets = {"query_offsets": np.arange(SEQUENCES + 1, dtype=np.int32) * tokens_each}
+    return Row(
+        name,
+        f"{description}, 8 heads of 128, one pool",
+        ((tokens, 8, 128), (tokens, 8, 128), (_TABLE.size, PAGE, 8, 2, 128)),
+        {OURS: functools.partial(update, "triton"), "plain JAX": functools.partial(update, "xla")},
+        flops=0,
+        backward_flops=None,
+        constants=_LENGTHS | offsets | {"page_table": _TABLE},
+        moved_bytes=tokens * 8 * 128 * 2 * 4,
+        donates=2,
+    )
+
+
 def rows() -> list[Row]:
     from_cache = functools.partial(
         ops.sdpa_forward_jax,
@@ -88,4 +109,6 @@ def rows() -> list[Row]:
         _paged("paged/decode", "", interleaved=False),
         _paged("paged/interleaved", ", one pool", interleaved=True),
         _mixed(),
+        _update("paged/update-decode", f"{SEQUENCES} tokens", 1),
+        _update("paged/update-prefill", f"{SEQUENCES} prompts of {PROMPT}", PROMPT),
     ]
