@@ -1,3 +1,4 @@
+import contextlib
 import json
 import subprocess
 import sys
@@ -30,3 +31,11 @@ def test_bad_file(text, words, tmp_path):
         (tmp_path / "text").write_text(text)
     process = train(tmp_path / "text")
     assert process.returncode == 2 and words in process.stderr
+
+
+def test_custom_fusion():
+    code = "import runpy; runpy.run_path('examples/custom_fusion.py', run_name='__main__')"
+    with contextlib.chdir(machine.ROOT):
+        output = machine.run_python(code, "--rows=16").stdout
+    assert "work: matmul, add, max, square, div, tanh, mul" in output and "fused: " in output
+    assert float(output.split()[-1]) < 2**-6
