@@ -45,4 +45,5 @@ def _run(request: str, addresses: Sequence[int]) -> None:
 
 
 def _at(address: int, tensor: Tensor) -> np.ndarray:
-    return np.frombuffer((ctypes.c_char * tensor.nbytes).from_address(address), tensor.dtype)
+    memory = (ctypes.c_char * tensor.nbytes).from_address(address)
+    return np.frombuffer(memoryview(memory), tensor.dtype)
