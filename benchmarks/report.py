@@ -36,6 +36,9 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
 - **`sdpa/chain`.** The calls replay as one CUDA graph, so the GPU's time per launch is the limit.
   `jax.nn`'s cuDNN path is limited by the host instead, so its time varies widely with the CPU.
   At this size XLA's own kernels beat both.
+- **Short fusions.** The measuring host needs about 70 microseconds to dispatch a call. That limits
+  the forward rows near it, and the shortest with a backward pass, so these show little of the
+  kernels. Where both sides run on XLA, a difference is the noise of the timing.
 
 Softcap, ALiBi and score functions add arithmetic for every logit, which the forward pass feels
 most. Nearly all of softcap's cost is the `tanh` itself.
