@@ -27,9 +27,9 @@ def fuse(
 ) -> Any:
     """Runs the products of a JAX function, with the elementwise work after them, as cuDNN kernels.
 
-    Each convolution, matmul or pooling begins a piece, which takes in the arithmetic, activations
-    and reductions that follow it. The rest stays with XLA. The gradient is JAX's own, fused in the
-    same way. `cudnn_jax.explain` lists the pieces.
+    Each convolution, matmul or average pooling begins a piece, which takes in the arithmetic,
+    activations and reductions that follow it. The rest stays with XLA. The gradient is JAX's own,
+    fused in the same way. `cudnn_jax.explain` lists the pieces.
 
     >>> @cudnn_jax.graph.fuse
     ... def layer(x, weight, bias):
