@@ -1,5 +1,6 @@
 """How long it takes to lower a fused function: tuned, from the disk cache, and at new shapes."""
 
+import gc
 import json
 import os
 import subprocess
@@ -49,6 +50,7 @@ def measure() -> dict[str, dict[str, float]]:
 def _lower(function: Any, x: tuple[int, ...], weight: tuple[int, ...]) -> float:
     types = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in (x, weight, weight[-1:]))
     traced = jax.jit(cudnn_jax.graph.fuse(function, implementation="cudnn")).trace(*types)
+    gc.collect()  # A full collection could otherwise fall into any one of the timings.
     start = time.perf_counter()
     traced.lower()
     return round((time.perf_counter() - start) * 1e3, 1)

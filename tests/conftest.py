@@ -57,7 +57,8 @@ def h100(monkeypatch):
         launch = emulation.launch
 
         def checked(step, arrays):
-            native.check_support(step, machine.H100)
+            if not step.kernel:
+                native.check_support(step, machine.H100)
             return launch(step, arrays)
 
         monkeypatch.setattr(emulation, "launch", checked)

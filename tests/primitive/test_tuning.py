@@ -16,14 +16,14 @@ import pytest
 import cudnn_jax
 from cudnn_jax import ops
 from cudnn_jax._primitive import ffi, tuning
-from cudnn_jax._primitive.tuning import store, trial
+from cudnn_jax._primitive.tuning import checks, clock, store, trial
 from cudnn_jax._primitive.tuning.store import Decision
 from cudnn_jax._runtime import native
 from tests.support import machine, products
 from tests.support.compare import assert_same, normal
 from tests.support.products import Case
 
-STORED = machine.ROOT / "tests/data/tuning_format_1.json"
+STORED = {n: machine.ROOT / f"tests/data/tuning_format_{n}.json" for n in (1, 2)}
 CASE = Case("matmul", {"a": (64, 32), "b": (32, 48), "bias": (48,)}, {"activation": "gelu"})
 
 
@@ -102,9 +102,9 @@ class TestPolicy:
         assert made_up.trials == 0 and made_up.built == ["first", "shared", "first"]
 
     def test_engines_that_were_wrong_stay_out(self, made_up, monkeypatch):
-        wrong = Decision("xla", reason="it differs", agrees=False)
+        wrong = Decision("xla", wrong=("cudnn",))
         monkeypatch.setattr(tuning, "_find", lambda *_: wrong)
-        with pytest.raises(cudnn_jax.UnsupportedError, match="it differs"):
+        with pytest.raises(cudnn_jax.UnsupportedError, match="differ from the definition"):
             choose("cudnn", reproducible=True)
 
     def test_too_little_memory_is_not_remembered(self, made_up):
@@ -138,9 +138,10 @@ class TestPolicy:
         (tmp_path / "cache").write_text("not a folder")
         assert choose().implementation == "cudnn"
 
-    def test_format_1_is_obeyed(self, made_up):
+    @pytest.mark.parametrize("version", STORED)
+    def test_every_format_is_obeyed(self, made_up, version):
         """Never regenerate the stored file; add a new one. It pins the keys too."""
-        assert choose(tuning_file=STORED, autotune=False).implementation == "cudnn"
+        assert choose(tuning_file=STORED[version], autotune=False).implementation == "cudnn"
         assert made_up.built == ["tuned"]
 
     @pytest.mark.parametrize(
@@ -148,7 +149,7 @@ class TestPolicy:
         [
             (None, "No such file"),
             ("{", "Expecting"),
-            ('{"format": 2}', "Upgrade cudnn-jax"),
+            ('{"format": 3}', "Upgrade cudnn-jax"),
             ('{"format": 1, "decisions": {"key": {"implementation": "c"}}}', "key is damaged"),
         ],
     )
@@ -206,20 +207,35 @@ def test_processes_that_save_at_once_lose_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cudnn", "xla", "words"), [(94, 100, ""), (96, 100, "not 5% faster"), (60, 80, "too short")]
+    ("cudnn", "triton", "winner"), [(94, 99, "cudnn"), (96, 97, "xla"), (90, 80, "triton")]
 )
-def test_xla_wins_unless_it_is_clearly_beaten(cudnn, xla, words):
-    reason = trial._why_xla_wins({"cudnn": cudnn, "xla": xla}, dispatch=70)
-    assert words in reason and bool(reason) == bool(words)
+def test_xla_wins_unless_it_is_clearly_beaten(cudnn, triton, winner):
+    assert trial._winner({"cudnn": cudnn, "triton": triton, "xla": 100}) == winner
+
+
+@pytest.mark.gpu
+def test_a_repeated_call_stays_in_its_loop():
+    x = normal(0, (64, 64), "float32")
+    program = jax.jit(clock.repeated(lambda x: [jnp.sin(x)])).lower(x).compile()
+    assert_same(program(x), [jnp.sin(x)])
+    entry = program.as_text().partition("ENTRY")[2]
+    assert " while(" in entry and "sine" not in entry
+
+
+def test_format_1_keeps_wrong_engines_out(tmp_path):
+    (path := tmp_path / "job.json").write_text(STORED[1].read_text().replace("true", "false"))
+    assert [decision.wrong for decision in store.read_file(str(path)).values()] == [("cudnn",)]
 
 
 def test_the_check_notices_small_faults():
-    (x,) = trial._samples([jax.ShapeDtypeStruct((512, 512), "bfloat16")], False)
-    assert abs(x.astype("float32").mean()) < 0.01 and trial._agree([x * 1.004], [x])
+    (x,) = checks.samples([jax.ShapeDtypeStruct((512, 512), "bfloat16")], False)
+    assert abs(x.astype("float32").mean()) < 0.01 and checks.agree([x * 1.004], [x])
     for wrong in (x.at[7, 7].set(jnp.nan), x.at[-1, -4:].set(9), x * 1.1):
-        assert not trial._agree([x, wrong], [x, x])
+        assert not checks.agree([x, wrong], [x, x])
+    taps = jnp.arange(999)
+    assert checks.agree([taps], [taps]) and not checks.agree([taps.at[5].add(1)], [taps])
     for expected in (x * 1e30, x * jnp.nan):
-        assert trial._agree([expected], [expected]) and not trial._agree([x], [expected])
+        assert checks.agree([expected], [expected]) and not checks.agree([x], [expected])
 
 
 @pytest.mark.gpu
@@ -235,7 +251,7 @@ class TestOnGpu:
     def test_cudnn_runs_when_it_is_faster(self, monkeypatch):
         """Other tests share the GPU, so the times are made up."""
         monkeypatch.setattr(
-            trial, "time_in_turn", lambda calls, **_: {n: 1 + (n == "xla") for n in calls}
+            clock, "time_in_turn", lambda calls, **_: {n: 1 + (n == "xla") for n in calls}
         )
         assert choose().implementation == "cudnn"
 

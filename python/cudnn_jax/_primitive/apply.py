@@ -1,5 +1,6 @@
 """What an op's public functions call, once they have checked their arguments."""
 
+import dataclasses
 import functools
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name as name_for_remat
 from jax.custom_derivatives import SymbolicZero
 
 from cudnn_jax._primitive import config, sharding
-from cudnn_jax._primitive.declaration import Arrays, Call, Op, cotangent, primal
+from cudnn_jax._primitive.declaration import Arrays, Call, Direction, Op, Request, cotangent, primal
 from cudnn_jax._primitive.explain import record
 from cudnn_jax._primitive.lanes import defined_results
 from cudnn_jax._primitive.primitives import bind
@@ -30,7 +31,7 @@ def forward(
     Inputs that are None are absent, and so are outputs that the definition does not give.
     """
     arrays = _present(inputs)
-    settings = config.current(implementation)
+    settings = _settings(op, implementation)
     unasked = (op.residuals | op.statistics).difference(extras)
     results = op.in_order(output_types(op, arrays, options).keys() - unasked)
     call = Call(op, "forward", options, settings, op.in_order(arrays), results)
@@ -54,8 +55,33 @@ def backward(
     """The gradient of each input that is `wanted` and present, under the input's name."""
     arrays = _present(operands)
     results = tuple(cotangent(name) for name in op.inputs if name in arrays and name in wanted)
-    settings = config.current(implementation)
+    settings = _settings(op, implementation)
     return _backward(Call(op, "backward", options, settings, op.in_order(arrays), results), arrays)
+
+
+def stage(
+    op: Op,
+    direction: Direction,
+    operands: Mapping[str, jax.Array | None],
+    options: Hashable,
+    request: Request,
+) -> Arrays:
+    """One pass of `op`, as a part of a staged op. It gives what `request` wants."""
+    arrays = _present(operands)
+    names = op.in_order(arrays), op.in_order(request.wanted)
+    return _run(Call(op, direction, options, request.settings, *names), arrays)
+
+
+def _settings(op: Op, implementation: config.Implementation | None) -> config.Settings:
+    settings, offered = config.current(implementation), list(op.forward.implementations)
+    if implementation or settings.implementation in (None, "xla", *offered):
+        return settings
+    own: Any = offered[0]
+    return dataclasses.replace(settings, implementation=own)
+
+
+def _launch_nothing(*_: Any) -> Arrays:
+    raise AssertionError("a staged op launches only through its stages")
 
 
 def _present(arrays: Mapping[str, jax.Array | None]) -> Arrays:
@@ -67,6 +93,11 @@ def _run(call: Call, arrays: Arrays) -> Arrays:
     if call.settings.implementation == "xla":
         record(call, operands, "xla", {})
         results = sharding.define_on_any_mesh(call, *sharding.align(call, operands))
+    elif call.op.is_staged:
+        (stages,) = call.passes.implementations.values()
+        request = Request(_launch_nothing, call.results, call.settings, call.op)
+        given = stages(call.named(sharding.align(call, operands)), call.options, request)
+        results = [given[name] for name in call.results]
     else:
         results = bind(call, operands)
     return dict(zip(call.results, results, strict=True))

@@ -14,7 +14,7 @@ from cudnn_jax._primitive import ffi, tuning
 from cudnn_jax._primitive.declaration import Call, cotangent
 from cudnn_jax._primitive.errors import fall_back, is_a_fallback
 from cudnn_jax._primitive.explain import record
-from cudnn_jax._primitive.lanes import define, defined_results
+from cudnn_jax._primitive.lanes import define, defined_results, result_types
 from cudnn_jax._primitive.launcher import Launcher
 from cudnn_jax._primitive.sharding import result_avals
 from cudnn_jax._runtime import native
@@ -25,14 +25,15 @@ shard_p.multiple_results = True
 shard_p.def_abstract_eval(lambda *avals, call: result_avals(call, avals))
 
 
-def _candidates(call: Call) -> Sequence[str]:
+def _candidates(call: Call, winner: str = "") -> Sequence[str]:
     named = call.settings.implementation
-    return [named] if named else list(call.passes.implementations)
+    return [named] if named else sorted(call.passes.implementations, key=winner.__ne__)
 
 
 def _has_nothing_to_launch(call: Call, operands: Sequence[Any]) -> bool:
     exists = set(_candidates(call)) <= call.passes.implementations.keys()
-    return exists and any(math.prod(x.shape) == 0 for x in operands)
+    gives_nothing = all(t.size == 0 for t in result_types(call, operands))
+    return exists and (gives_nothing or any(math.prod(x.shape) == 0 for x in operands))
 
 
 def _require_both_passes(
@@ -62,12 +63,14 @@ def _choose(call: Call, on_gpu: bool, *operands: jax.Array) -> Sequence[jax.Arra
     decision = tuning.decide(call, operands) if on_gpu and not is_trivial else tuning.UNDECIDED
     is_outrun = decision.implementation == "xla" and call.settings.implementation is None
     refusals: dict[str, str] = {}
-    for name in _candidates(call):
+    for name in _candidates(call, decision.implementation):
         if not has_kernels:
             refusals[name] = "it needs an NVIDIA GPU, or cudnn_jax.testing.emulate()"
         elif is_trivial:
             refusals[name] = "an array is empty, so there is nothing to launch"
-        elif is_outrun or not decision.agrees:
+        elif name in decision.wrong:
+            refusals[name] = "its results differ from the definition's"
+        elif is_outrun:
             refusals[name] = decision.reason
         else:
             launcher = Launcher(call, on_gpu, decision.engines)

@@ -103,6 +103,7 @@ def config(
 
     Args:
       implementation: serves every op that names none itself. None picks the best for each call.
+        An op that has no kernel of this kind runs its own.
       autotune: whether candidates may be timed. Attention is never timed.
       reproducible: use only kernels that give equal bits from run to run.
       fallback: whether a call that no GPU kernel supports gives a `FallbackWarning` ("warn") or an

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from cudnn_jax._primitive.config import Settings
 from cudnn_jax._runtime.step import Step
@@ -35,8 +36,9 @@ class Request:
 class Pass:
     """One direction of an op, on one shard. Each function maps named arrays to named arrays."""
 
-    definition: Callable[[Arrays, Any], Arrays]
-    """Plain, differentiable JAX. It also decides the shapes and dtypes of the results."""
+    definition: Callable[[Arrays, Any], Arrays] | None
+    """Plain, differentiable JAX. It also decides the shapes and dtypes of the results. For a
+    backward pass, None stands for the `jax.vjp` of the forward definition."""
     implementations: Mapping[str, Callable[[Arrays, Any, Request], Arrays]]
     """Best first. One that cannot serve a call raises `Unsupported` while it is traced."""
 
@@ -65,12 +67,19 @@ class Op:
     broadcasts: frozenset[str] = frozenset()
     """Inputs that the passes accept with a batch of 1, so that vmap need not copy them."""
     maxima: frozenset[str] = frozenset()
-    """Results whose partial values combine by max. All others are summed."""
+    """Results whose partial values combine by max. By default they are summed."""
+    merges: Mapping[str, Callable[..., jax.Array]] = dataclasses.field(default_factory=dict)
+    """Results whose partial values combine by a function of the value and the mesh's axes."""
     seeds: frozenset[str] = frozenset()
     """Inputs from which a kernel draws numbers that depend on how it is launched. Both passes of
     such a call get the same implementation and the same shards, and vmap's lanes stay apart."""
     is_tuned: bool = False
     """Whether the definition is as good a candidate as any, so that a timing has to choose."""
+    prefers_kernels: bool = False
+    """Whether a tuned op runs its first implementation when nothing is timed, rather than XLA."""
+    is_staged: bool = False
+    """Whether its one implementation is made of other ops (`apply.stage`), and so sees whole
+    arrays. Each of those is sharded and tuned on its own, with collectives between them."""
     is_optional: bool = False
     """Whether a call that no kernel supports runs as its definition with no warning."""
 
@@ -85,6 +94,30 @@ class Op:
 
     def in_order(self, names: Iterable[str]) -> tuple[str, ...]:
         return tuple(sorted(names, key=list(self.dims).index))
+
+    def define(self, direction: Direction, arrays: Arrays, options: Any) -> Arrays:
+        definition = self.passes(direction).definition
+        if definition is not None:
+            return definition(arrays, options)
+        inputs = {name: x for name, x in arrays.items() if name in self.inputs}
+        floats = {n: x for n, x in inputs.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+
+        def read_outputs(floats: Arrays) -> Arrays:
+            outputs = self.define("forward", inputs | floats, options)
+            return {name: x for name, x in outputs.items() if cotangent(name) in arrays}
+
+        outputs, pull_back = jax.vjp(read_outputs, floats)
+        (gradients,) = pull_back({name: arrays[cotangent(name)] for name in outputs})
+        return {cotangent(name): x for name, x in gradients.items()}
+
+    def passes(self, direction: Direction) -> Pass:
+        passes = self.forward if direction == "forward" else self.backward
+        if passes is None:
+            raise NotImplementedError(
+                f"{self.name} has no backward pass. "
+                'Pass implementation="xla" to differentiate it as plain JAX.'
+            )
+        return passes
 
 
 def cotangent(name: str) -> str:
@@ -121,13 +154,7 @@ class Call:
 
     @property
     def passes(self) -> Pass:
-        passes = self.op.forward if self.direction == "forward" else self.op.backward
-        if passes is None:
-            raise NotImplementedError(
-                f"{self.op.name} has no backward pass. "
-                'Pass implementation="xla" to differentiate it as plain JAX.'
-            )
-        return passes
+        return self.op.passes(self.direction)
 
     @property
     def is_random(self) -> bool:

@@ -22,7 +22,7 @@ def lane_shape(call: Call, operands: Sequence[Any]) -> tuple[int, ...]:
 def define(call: Call, *operands: jax.Array) -> list[jax.Array]:
     """The op's definition, mapped over the lanes."""
     if not call.lead:
-        results = call.passes.definition(call.named(operands), call.options)
+        results = call.op.define(call.direction, call.named(operands), call.options)
         return [results[name] for name in call.results]
     size = lane_shape(call, operands)[0]
     axes = [0 if x.shape[0] == size else None for x in operands]
@@ -46,8 +46,8 @@ def defined_results(call: Call, operands: Sequence[Any]) -> dict[str, jax.ShapeD
 
 @functools.lru_cache(maxsize=1024)
 def _defined_results(call: Call, types: tuple[Any, ...]) -> dict[str, jax.ShapeDtypeStruct]:
-    definition = call.passes.definition
-    return jax.eval_shape(lambda arrays: definition(arrays, call.options), call.named(types))
+    definition = functools.partial(call.op.define, call.direction, options=call.options)
+    return jax.eval_shape(definition, call.named(types))
 
 
 def run_lanes(call: Call, run: Run, *operands: jax.Array) -> Sequence[jax.Array]:
@@ -57,7 +57,8 @@ def run_lanes(call: Call, run: Run, *operands: jax.Array) -> Sequence[jax.Array]
     if _can_fold(call, operands):
         return _fold(call, run, operands)
     if call.op.is_tuned and call.settings.implementation is None:
-        record(call, operands, "xla", {"cudnn": "it would need a launch for each lane of vmap"})
+        reason = "it would need a launch for each lane of vmap"
+        record(call, operands, "xla", dict.fromkeys(call.passes.implementations, reason))
         return define(call, *operands)
 
     lanes = lane_shape(call, operands)

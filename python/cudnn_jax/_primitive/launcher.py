@@ -15,7 +15,8 @@ from cudnn_jax._runtime.step import Step, Unsupported
 class Launcher:
     """Launches steps on the GPU or in emulation, and remembers them.
 
-    `engines` gives the engine that a timing chose for a step, by its `identity`.
+    `engines` gives the engine or the kernel's configuration that a timing chose for a step, by its
+    `identity`.
     """
 
     def __init__(self, call: Call, on_gpu: bool, engines: Mapping[str, str] | None = None) -> None:
@@ -60,7 +61,7 @@ class Launcher:
     def plan(self, step: Step, device: int) -> tuple[Step, native.Plan]:
         settings = self.call.settings
         if step.kernel:
-            step = kernels.compiled(step, native.compute_capability(device))
+            return self._plan_kernel(step, device)
         if not self.call.op.is_tuned:
             return step, native.plan(step, device)
         if engine := self.engines.get(step.identity):
@@ -75,6 +76,23 @@ class Launcher:
                 shared = step.for_any_shape()
                 return shared, native.plan(shared, device, settings.workspace_limit)
         return step, native.plan(step, device, settings.workspace_limit)
+
+    def _plan_kernel(self, step: Step, device: int) -> tuple[Step, native.Plan]:
+        """Another GPU may lack the shared memory for the first configuration."""
+        chosen = self.engines.get(step.identity)
+        *preferred, last = sorted(
+            (step, *step.alternatives),
+            key=lambda each: not each.kernel or each.kernel.configuration != chosen,
+        )
+        for each in preferred:
+            with contextlib.suppress(Unsupported):
+                return plan_kernel(each, device)
+        return plan_kernel(last, device)
+
+
+def plan_kernel(step: Step, device: int) -> tuple[Step, native.Plan]:
+    step = kernels.compiled(step, native.compute_capability(device))
+    return step, native.plan(step, device)
 
 
 def is_symbolic(arrays: Sequence[Any]) -> bool:

@@ -98,6 +98,8 @@ class Layout:
         axes = tuple(axis for split in uncut for axis in split.axes)
         if not axes:
             return x
+        if merge := self.call.op.merges.get(name):
+            return merge(x, axes)
         reduce = jax.lax.pmax if name in self.call.op.maxima else jax.lax.psum
         wide = jnp.float32 if x.dtype == jnp.bfloat16 or x.dtype.itemsize == 1 else x.dtype
         # XLA's CPU compiler aborts on a bfloat16 reduction over a part of a mesh's axes.

@@ -1,16 +1,23 @@
-"""A step's Triton kernel: compiled for a GPU, or interpreted on NumPy arrays."""
+"""A step's Triton kernel: described, and compiled for a GPU."""
 
+import contextlib
 import dataclasses
+import functools
 import importlib
+import os
+import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from cudnn_jax._runtime.step import Kernel, Step, Unsupported
+from cudnn_jax._runtime.step import Attribute, Kernel, Step, Tensor, Unsupported
 
-_TRITON_TYPES = {
+PROCESSORS = 132
+"""An H100's. Grids that are sized by it work on any GPU."""
+
+TRITON_TYPES = {
     "bfloat16": "bf16",
     "float16": "fp16",
     "float32": "fp32",
@@ -22,8 +29,49 @@ _TRITON_TYPES = {
 }
 _WARP_SIZE = 32
 _OLDEST_GPU = 80
+_LARGEST_GRID = (2**31 - 1, 2**16 - 1, 2**16 - 1)
 # Triton's settings are global, and its interpreter patches its language while it runs.
-_lock = threading.Lock()
+lock = threading.Lock()
+
+
+def step(
+    function: str,
+    reads: Mapping[str, Any],
+    writes: Mapping[str, Any],
+    grid: Sequence[int],
+    *,
+    warps: int = 4,
+    aliases: Mapping[str, str] | None = None,
+    **constants: Attribute | None,
+) -> Step:
+    """A launch of "module:name". `reads` and `writes` hold anything with a shape and a dtype."""
+    operands, results = (
+        tuple(Tensor.view(name, np.dtype(x.dtype).name, x.shape) for name, x in each.items())
+        for each in (reads, writes)
+    )
+    for tensor in (*operands, *results):
+        if tensor.dtype not in TRITON_TYPES:
+            raise Unsupported(f"it has no kernel for {tensor.name} of {tensor.dtype}")
+    x, y, z = (*grid, 1, 1)[:3]
+    if any(size > largest for size, largest in zip(grid, _LARGEST_GRID, strict=False)):
+        raise Unsupported(f"its grid of {x} x {y} x {z} is too large for one launch")
+    kernel = Kernel(function, constants, (x, y, z), warps)
+    return Step(operands, results, kernel=kernel, aliases=aliases or {})
+
+
+def one_of(steps: Iterable[Step]) -> Step:
+    """The first configuration of a kernel, with the others as its alternatives."""
+    first, *others = {each.kernel and each.kernel.configuration: each for each in steps}.values()
+    return dataclasses.replace(first, alternatives=tuple(others))
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def power_of_two(size: int) -> int:
+    """The least one that holds `size`."""
+    return 1 << (size - 1).bit_length()
 
 
 def load(kernel: Kernel) -> Any:
@@ -32,7 +80,58 @@ def load(kernel: Kernel) -> Any:
         importlib.import_module("triton")
     except ImportError:
         raise Unsupported("Triton is not installed: pip install 'cudnn-jax[cuda13]'") from None
-    return getattr(importlib.import_module(kernel.module), kernel.function)
+    module, _, name = kernel.function.partition(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def arguments(step: Step) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The function's tensors, in its order, and its constants."""
+    assert step.kernel is not None
+    function = load(step.kernel)
+    given = {tensor.name: tensor for tensor in (*step.operands, *step.results)}
+    declared = {each.name for each in function.params if each.is_constexpr}
+    unknown = given.keys() - {*function.arg_names, *step.aliases.values()}
+    if wrong := unknown | (declared ^ step.kernel.constants.keys()):
+        raise AssertionError(f"{step.kernel.function} and its step differ in {sorted(wrong)}")
+    tensors = {name: given[name] for name in function.arg_names if name in given}
+    others = (name for name in function.arg_names if name not in given)
+    return tensors, {name: step.kernel.constants.get(name) for name in others}
+
+
+class _Compiling:
+    """Holds Triton, with our settings, for as long as any thread compiles."""
+
+    def __init__(self) -> None:
+        self.threads, self.guard, self.held = 0, threading.Lock(), contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self.guard:
+            if not self.threads:
+                self.held.enter_context(_our_settings())
+            self.threads += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.guard:
+            self.threads -= 1
+            if not self.threads:
+                self.held.close()
+
+
+@contextlib.contextmanager
+def _our_settings() -> Iterator[None]:
+    from triton import knobs
+
+    with lock, knobs.compilation.scope(), knobs.cache.scope():
+        knobs.compilation.disable_line_info = True  # It would hold this host's paths.
+        with contextlib.suppress(OSError):
+            os.makedirs(knobs.cache.dir, exist_ok=True)
+        if not os.access(knobs.cache.dir, os.W_OK):
+            knobs.cache.dir = _temporary_cache().name
+        yield
+
+
+_temporary_cache = functools.cache(tempfile.TemporaryDirectory)
+_compiling = _Compiling()
 
 
 def compiled(step: Step, capability: int) -> Step:
@@ -45,39 +144,22 @@ def compiled(step: Step, capability: int) -> Step:
     import triton
     from triton.backends.compiler import GPUTarget
 
-    dtypes = {tensor.name: tensor.dtype for tensor in (*step.operands, *step.results)}
-    types = [f"*{_TRITON_TYPES[dtypes[name]]}" for name in kernel.tensors]
-    types += ["constexpr"] * len(kernel.constants)
-    aligned = {(place,): [["tt.divisibility", 16]] for place in range(len(kernel.tensors))}
-    signature = dict(zip(function.arg_names, types, strict=True))
-    source = triton.compiler.ASTSource(function, signature, dict(kernel.constants), aligned)
-    with _lock, triton.knobs.compilation.scope():
-        triton.knobs.compilation.disable_line_info = True  # It would hold this host's paths.
+    tensors, constants = arguments(step)
+    signature = dict.fromkeys(function.arg_names, "constexpr")
+    signature |= {name: f"*{TRITON_TYPES[t.dtype]}" for name, t in tensors.items()}
+    aligned = {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name in tensors}
+    source = triton.compiler.ASTSource(function, signature, constants, aligned)
+    with _compiling:
         target = GPUTarget("cuda", capability, _WARP_SIZE)
         binary = triton.compile(source, target, {"num_warps": kernel.warps})
     x, y, z = kernel.grid
     description = {
         "name": binary.metadata.name,
         "binary": binary.asm["cubin"].hex(),
-        "arguments": kernel.tensors,
+        "arguments": tuple(tensors),
         "grid": kernel.grid,
         "threads": binary.metadata.num_warps * _WARP_SIZE,
         "shared_bytes": binary.metadata.shared,
         "scratch_bytes": binary.metadata.global_scratch_size * x * y * z,
     }
     return dataclasses.replace(step, kernel=dataclasses.replace(kernel, compiled=description))
-
-
-def interpret(kernel: Kernel, arrays: Mapping[str, Any]) -> None:
-    """Runs the kernel on contiguous NumPy arrays, which it writes in place."""
-    function = load(kernel).fn
-    import triton.language as tl
-    from triton.runtime import interpreter
-
-    def pointer(x: Any) -> Any:
-        kind = tl.str_to_ty(f"*{_TRITON_TYPES[x.dtype.name]}", None)
-        return tl.tensor(interpreter.TensorHandle(np.array([x.ctypes.data], np.uint64), kind), kind)
-
-    with _lock:
-        pointers = [pointer(arrays[name]) for name in kernel.tensors]
-        interpreter.InterpretedFunction(function)[kernel.grid](*pointers, **kernel.constants)

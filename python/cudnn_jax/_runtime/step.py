@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 FORMAT = 3
+FLOATS = ("bfloat16", "float16", "float32")
+FP8 = ("float8_e4m3fn", "float8_e5m2")
 
 _ELEMENT_BYTES = {
     "int8": 1,
@@ -108,15 +110,18 @@ class Body:
 class Kernel:
     """A launch of a Triton function, which is named so that only its users import Triton."""
 
-    module: str
     function: str
-    tensors: tuple[str, ...]
-    """Its first arguments. The others are the `constants`."""
-    constants: Mapping[str, int | bool]
+    """As "module:name". It gets the step's tensors by their names, and None for absent ones."""
+    constants: Mapping[str, Attribute | None]
     grid: tuple[int, int, int]
     warps: int = 4
     compiled: Mapping[str, Any] | None = field(default=None, repr=False)
     """The binary for one GPU, and what it needs at launch."""
+
+    @property
+    def configuration(self) -> str:
+        """Names it among a step's alternatives."""
+        return digest(repr((sorted(self.constants.items()), self.grid, self.warps)))
 
 
 @dataclass(frozen=True)
@@ -137,6 +142,8 @@ class Step:
     """Runs in place of nodes."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Results that are written in place, and the operand whose buffer each takes."""
+    alternatives: tuple["Step", ...] = field(default=(), repr=False)
+    """Other configurations of the kernel, for a timing to choose from. They read the same."""
 
     @property
     def alias_places(self) -> dict[int, int]:
@@ -160,6 +167,10 @@ class Step:
     @property
     def identity(self) -> str:
         """Names the step in tuning files, so it outlasts changes of the format."""
+        if self.kernel:
+            tensors = [(t.name, t.dtype, t.shape) for t in self.operands]
+            name = self.kernel.function.rpartition(":")[2]
+            return digest(repr((name, tensors, [t.name for t in self.results])))
         return digest(self.to_json(version=0))
 
     def to_json(self, version: int = FORMAT) -> str:

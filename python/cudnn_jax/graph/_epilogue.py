@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import Primitive
 
 from cudnn_jax._runtime.pointwise import COMPARISONS, Operand, Value, Writer
-from cudnn_jax.graph._anchors.base import FLOATS, FP8
+from cudnn_jax._runtime.step import FLOATS, FP8
 from cudnn_jax.graph._program import Atom, Constant, Instruction, Program
 from cudnn_jax.graph._translation import DIRECT, Translator
 

@@ -11,9 +11,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from cudnn_jax.graph import _norms, _windows
+from cudnn_jax.graph import _windows
 from cudnn_jax.graph._windows import Geometry
 
 Kind = Callable[..., jax.Array]
@@ -122,19 +121,19 @@ def _space(x: jax.Array) -> int:
     return x.ndim - 2
 
 
-def _pool(is_max: bool, x: jax.Array, *, window: Any, strides: Any, padding: Any) -> jax.Array:
-    axes = _space(x)
-    sizes = _windows.per_axis("window", window, axes)
-    steps = sizes if strides is None else _windows.per_axis("strides", strides, axes)
+def pooling(x: jax.Array, *, window: Any, strides: Any, padding: Any) -> _windows.Pooling:
+    """A graph's strides are by default its window."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"x must be floating-point, got {x.dtype}")
-    if padding not in (names := ("SAME", "SAME_LOWER", "VALID")):
-        padding = ((0, 0), *_windows.explicit_padding(padding, axes, names), (0, 0))
-    window = (1, *sizes, 1), (1, *steps, 1), padding
-    if is_max:
-        return jax.lax.reduce_window(x, -np.inf, jax.lax.max, *window)
-    total = jax.lax.reduce_window(_wide(x), 0.0, jax.lax.add, *window)
-    return (total / math.prod(sizes)).astype(x.dtype)
+    return _windows.Pooling.parse(
+        _space(x), window, window if strides is None else strides, padding
+    )
+
+
+def _avg_pool(x: jax.Array, **geometry: Any) -> jax.Array:
+    windows = pooling(x, **geometry)
+    total = windows.reduce(_wide(x), 0.0, jax.lax.add)
+    return (total / math.prod(windows.window)).astype(x.dtype)
 
 
 def _upsample(x: jax.Array, *, factor: Any, method: str) -> jax.Array:
@@ -155,18 +154,16 @@ def _slice(x: jax.Array, *, index: Any) -> jax.Array:
 KINDS: dict[str, Kind] = {
     **POINTWISE,
     **REDUCTIONS,
-    **{f"{mode}_norm": functools.partial(_norms.normalize, mode) for mode in _norms.OPS},
     "astype": lambda x, *, dtype: x.astype(dtype),
-    "avg_pool": functools.partial(_pool, False),
+    "avg_pool": _avg_pool,
     "conv": _conv,
     "conv_data_gradient": _conv_data_gradient,
     "conv_weight_gradient": _conv_weight_gradient,
     "index": lambda x, *, axis: jax.lax.broadcasted_iota(jnp.int32, x.shape, range(x.ndim)[axis]),
     "matmul": lambda a, b: jnp.matmul(a, b),
-    "max_pool": functools.partial(_pool, True),
     "reshape": lambda x, *, shape: x.reshape(shape),
     "slice": _slice,
     "transpose": lambda x, *, axes: x.transpose(axes),
     "upsample": _upsample,
 }
-"""`cudnn_jax.ops`, which is a layer above, adds "attention"."""
+"""`cudnn_jax.ops`, which is a layer above, adds "attention", "max_pool" and the norms."""

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from cudnn_jax._primitive.config import Settings
 from cudnn_jax._primitive.declaration import Arrays, Op, Pass, Request
 from cudnn_jax._primitive.halves import in_halves
-from cudnn_jax._runtime.step import Unsupported
-from cudnn_jax.graph._anchors.base import FLOATS, Head
+from cudnn_jax._runtime.step import FLOATS, Unsupported
+from cudnn_jax.graph._anchors.base import Head
 from cudnn_jax.graph._piece import Piece
 from cudnn_jax.graph._program import Program
 from cudnn_jax.graph._step import fused_step, nan_flag
@@ -58,7 +58,7 @@ def launch(arrays: Arrays, piece: Piece, request: Request) -> Arrays:
     factors, sides = piece.split(operands)
     product = jax.eval_shape(piece.anchor.define, *factors)
     if not all(x.size for x in (*operands, product)):
-        return op.forward.definition(arrays, piece)
+        return op.define("forward", arrays, piece)
     for x, dims in zip((*factors, product), piece.anchor.dims, strict=True):
         if x.size > _MOST_ELEMENTS:
             sizes = dict(zip(dims, x.shape, strict=True))

@@ -9,9 +9,10 @@ import numpy as np
 from jax.extend.core import Literal
 
 from cudnn_jax._runtime.pointwise import COMPARISONS
+from cudnn_jax._runtime.step import FLOATS, FP8
 from cudnn_jax.graph import _epilogue
 from cudnn_jax.graph._anchors import READERS
-from cudnn_jax.graph._anchors.base import FLOATS, FP8, Anchor
+from cudnn_jax.graph._anchors.base import Anchor
 from cudnn_jax.graph._anchors.contraction import Contraction
 from cudnn_jax.graph._jaxprs import live, variables
 from cudnn_jax.graph._piece import Piece, Reduction

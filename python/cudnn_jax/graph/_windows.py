@@ -49,6 +49,39 @@ def _is_an_int(value: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
+class Pooling:
+    """The windows over an array of `[*batch, *space, C]`."""
+
+    window: tuple[int, ...]
+    strides: tuple[int, ...]
+    padding: str | Pairs
+
+    @classmethod
+    def parse(cls, axes: int, window: PerAxis, strides: PerAxis, padding: Padding) -> "Pooling":
+        names = ("SAME", "SAME_LOWER", "VALID")
+        pads: Any = padding.upper() if isinstance(padding, str) else padding
+        if not isinstance(pads, str) or pads not in names:
+            pads = explicit_padding(padding, axes, names)
+        return cls(per_axis("window", window, axes), per_axis("strides", strides, axes), pads)
+
+    def space(self, shape: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(shape[-1 - len(self.window) : -1])
+
+    def pads(self, shape: Sequence[Any]) -> list[tuple[Any, Any]]:
+        """For every axis of an array of `shape`."""
+        pads: Any = self.padding
+        if isinstance(pads, str):
+            pads = jax.lax.padtype_to_pads(self.space(shape), self.window, self.strides, pads)
+        return [(0, 0)] * (len(shape) - len(pads) - 1) + [*pads, (0, 0)]
+
+    def reduce(self, x: Any, initial: Any, function: Any) -> Any:
+        shape = jax.tree.leaves(x)[0].shape
+        batch = (1,) * (len(shape) - len(self.window) - 1)
+        window, strides = ((*batch, *each, 1) for each in (self.window, self.strides))
+        return jax.lax.reduce_window(x, initial, function, window, strides, self.pads(shape))
+
+
+@dataclasses.dataclass(frozen=True)
 class Geometry:
     """Of a convolution of `[N, *space, C]` with `[*window, C / groups, K]`."""
 

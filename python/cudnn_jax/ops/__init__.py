@@ -1,6 +1,11 @@
 """The ops, named `<op>_<forward|backward>_jax`."""
 
-from cudnn_jax.graph import _kinds
+from cudnn_jax.ops import _graph_nodes
+from cudnn_jax.ops._causal_conv1d.api import (
+    causal_conv1d_backward_jax,
+    causal_conv1d_forward_jax,
+    causal_conv1d_update_forward_jax,
+)
 from cudnn_jax.ops._context_parallel.api import (
     context_parallel_sdpa_backward_jax,
     context_parallel_sdpa_forward_jax,
@@ -13,15 +18,41 @@ from cudnn_jax.ops._conv import (
 )
 from cudnn_jax.ops._gemm_glu import gemm_glu_backward_jax, gemm_glu_forward_jax
 from cudnn_jax.ops._matmul import matmul_backward_jax, matmul_forward_jax
+from cudnn_jax.ops._norms.api import (
+    batch_norm_backward_jax,
+    batch_norm_forward_jax,
+    group_norm_backward_jax,
+    group_norm_forward_jax,
+    instance_norm_backward_jax,
+    instance_norm_forward_jax,
+    layer_norm_backward_jax,
+    layer_norm_forward_jax,
+    rms_norm_backward_jax,
+    rms_norm_forward_jax,
+)
+from cudnn_jax.ops._norms.rotated import rmsnorm_rht_amax_backward_jax, rmsnorm_rht_amax_forward_jax
 from cudnn_jax.ops._paged_attention.api import (
     kv_cache_update_forward_jax,
     paged_attention_forward_jax,
 )
+from cudnn_jax.ops._pool.api import (
+    avg_pool_backward_jax,
+    avg_pool_forward_jax,
+    max_pool_backward_jax,
+    max_pool_forward_jax,
+)
 from cudnn_jax.ops._sdpa.api import sdpa_backward_jax, sdpa_forward_jax
 
-_kinds.KINDS["attention"] = sdpa_forward_jax
+_graph_nodes.register()
 
 __all__ = [
+    "avg_pool_backward_jax",
+    "avg_pool_forward_jax",
+    "batch_norm_backward_jax",
+    "batch_norm_forward_jax",
+    "causal_conv1d_backward_jax",
+    "causal_conv1d_forward_jax",
+    "causal_conv1d_update_forward_jax",
     "context_parallel_sdpa_backward_jax",
     "context_parallel_sdpa_forward_jax",
     "conv_backward_jax",
@@ -30,10 +61,22 @@ __all__ = [
     "conv_transpose_forward_jax",
     "gemm_glu_backward_jax",
     "gemm_glu_forward_jax",
+    "group_norm_backward_jax",
+    "group_norm_forward_jax",
+    "instance_norm_backward_jax",
+    "instance_norm_forward_jax",
     "kv_cache_update_forward_jax",
+    "layer_norm_backward_jax",
+    "layer_norm_forward_jax",
     "matmul_backward_jax",
     "matmul_forward_jax",
+    "max_pool_backward_jax",
+    "max_pool_forward_jax",
     "paged_attention_forward_jax",
+    "rms_norm_backward_jax",
+    "rms_norm_forward_jax",
+    "rmsnorm_rht_amax_backward_jax",
+    "rmsnorm_rht_amax_forward_jax",
     "sdpa_backward_jax",
     "sdpa_forward_jax",
 ]

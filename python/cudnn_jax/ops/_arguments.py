@@ -9,6 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cudnn_jax._runtime.step import FLOATS
+from cudnn_jax.graph._kinds import ACTIVATIONS
+
+REALS = (*FLOATS, "float64")
+
 
 def array(name: str, x: Any) -> jax.Array:
     if isinstance(x, jax.Array):
@@ -17,6 +22,37 @@ def array(name: str, x: Any) -> jax.Array:
         return jnp.asarray(x)
     except (TypeError, ValueError):
         raise TypeError(f"{name} must be an array, got {type(x).__name__}") from None
+
+
+def real(name: str, x: Any) -> jax.Array:
+    x = array(name, x)
+    if x.dtype.name not in REALS:
+        raise TypeError(f"{name} must have one of the dtypes {', '.join(REALS)}, got {x.dtype}")
+    return x.astype(x.dtype) if x.weak_type else x
+
+
+def term(name: str, x: Any, shape: Sequence[Any], layout: str) -> jax.Array | None:
+    """A weight, bias, skip or scale, which keeps its rank."""
+    if x is None:
+        return None
+    x = array(name, x)
+    if not jnp.issubdtype(x.dtype, jnp.floating) and not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold real numbers, got {x.dtype}")
+    broadcastable(name, x, shape, layout)
+    return x if x.dtype.name in REALS else x.astype(jnp.float32)
+
+
+def dtype(name: str, value: Any, choices: Sequence[str]) -> str:
+    try:
+        if jnp.dtype(value).name in choices:
+            return jax.dtypes.canonicalize_dtype(value).name
+    except TypeError:
+        pass
+    raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+
+
+def activation(name: str, value: Any) -> str:
+    return "identity" if value is None else one_of(name, value, [*ACTIVATIONS])
 
 
 def flag(name: str, value: Any) -> bool:

@@ -11,6 +11,7 @@ from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax.graph._windows import Geometry, Padding, PerAxis
 from cudnn_jax.ops import _arguments as check
+from cudnn_jax.ops._bound import for_backward
 from cudnn_jax.ops._products import arguments, op
 from cudnn_jax.ops._products.arguments import ScaledOutput
 
@@ -113,7 +114,7 @@ def conv_backward_jax(
     >>> ops.conv_backward_jax(out, out, saved, x, weight, activation="silu").weight.shape
     (3, 4, 16)
     """
-    call = arguments.for_backward(_parse, "conv", x, weight, bias, **options)
+    call = for_backward(_parse, "conv", x, weight, bias, **options)
     return ConvGradients(**call.backward(d_out, out, saved, implementation))
 
 
@@ -163,7 +164,7 @@ def conv_transpose_backward_jax(
     >>> ops.conv_transpose_backward_jax(out, out, saved, x, weight, strides=2).x.shape
     (2, 8, 4)
     """
-    call = arguments.for_backward(_parse, "conv_transpose", x, weight, bias, **options)
+    call = for_backward(_parse, "conv_transpose", x, weight, bias, **options)
     return ConvGradients(**call.backward(d_out, out, saved, implementation))
 
 
@@ -195,9 +196,9 @@ def _parse(
         "x": x,
         "weight": weight,
         "x_scale": None if x_scale is None else check.scalar("x_scale", x_scale),
-        "weight_scale": arguments.term("weight_scale", weight_scale, shape[-1:], "[K]"),
-        "skip": arguments.term("skip", skip, shape, "[N, *space, K]"),
-        "bias": arguments.term("bias", bias, (shape[0], shape[-1]), "[N, K]"),
+        "weight_scale": check.term("weight_scale", weight_scale, shape[-1:], "[K]"),
+        "skip": check.term("skip", skip, shape, "[N, *space, K]"),
+        "bias": check.term("bias", bias, (shape[0], shape[-1]), "[N, K]"),
         "out_scale": None if out_scale is None else check.scalar("out_scale", out_scale),
     }
     size, window, result = ([f"{each}{axis}" for axis in range(x.ndim - 2)] for each in "xwy")

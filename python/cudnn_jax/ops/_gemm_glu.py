@@ -12,6 +12,8 @@ from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax.graph._kinds import ACTIVATIONS
 from cudnn_jax.graph._program import Program
+from cudnn_jax.ops import _arguments as check
+from cudnn_jax.ops._bound import for_backward
 from cudnn_jax.ops._matmul import multiply, product_dims
 from cudnn_jax.ops._products import arguments, op
 
@@ -96,7 +98,7 @@ def gemm_glu_backward_jax(
     >>> ops.gemm_glu_backward_jax(out, out, saved, x, weight, weight).up_weight.shape
     (16, 4)
     """
-    call = arguments.for_backward(_parse, x, gate_weight, up_weight, gate_bias, up_bias, **options)
+    call = for_backward(_parse, x, gate_weight, up_weight, gate_bias, up_bias, **options)
     return GemmGluGradients(**call.backward(d_out, out, saved, implementation))
 
 
@@ -118,7 +120,7 @@ def _parse(
     if up.shape != gate.shape:
         raise ValueError(f"up_weight must have gate_weight's shape, {gate.shape}, got {up.shape}")
     biases = {"gate_bias": gate_bias, "up_bias": up_bias}
-    inputs = factors | {n: arguments.term(n, b, shape, "[..., M, N]") for n, b in biases.items()}
+    inputs = factors | {n: check.term(n, b, shape, "[..., M, N]") for n, b in biases.items()}
     out = [*batch, "m", "n"]
     full = dict.fromkeys(factors, (*batch, "k", "n")) | {"x": (*batch, "m", "k")}
     dims = arguments.dims(inputs, full | dict.fromkeys(biases, tuple(out)))

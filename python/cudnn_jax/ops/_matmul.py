@@ -10,8 +10,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.declaration import Arrays
-from cudnn_jax.graph._anchors.base import FP8
+from cudnn_jax._runtime.step import FP8
 from cudnn_jax.ops import _arguments as check
+from cudnn_jax.ops._bound import for_backward
 from cudnn_jax.ops._products import arguments, op
 from cudnn_jax.ops._products.arguments import ScaledOutput
 
@@ -113,7 +114,7 @@ def matmul_backward_jax(
     >>> ops.matmul_backward_jax(out, out, saved, a, b, activation="gelu").b.shape
     (16, 4)
     """
-    call = arguments.for_backward(_parse, a, b, bias, **options)
+    call = for_backward(_parse, a, b, bias, **options)
     return MatmulGradients(**call.backward(d_out, out, saved, implementation))
 
 
@@ -164,7 +165,7 @@ def _parse(
     a, b = arguments.factor("a", a), arguments.factor("b", b)
     shape, batch = product_dims(a, b, ("a", "b"))
     if quantize is not None:
-        quantize = arguments.dtype("quantize", quantize, FP8)
+        quantize = check.dtype("quantize", quantize, FP8)
         if min(a.itemsize, b.itemsize) == 1:
             raise TypeError(f"with quantize, a and b must be wider, got {a.dtype} and {b.dtype}")
         a_scale = _filling_scale(a, quantize) if a_scale is None else a_scale
@@ -174,10 +175,10 @@ def _parse(
     inputs = {
         "a": a,
         "b": b,
-        "a_scale": arguments.term("a_scale", a_scale, rows, "[M]" if is_per_row else "[..., M, 1]"),
-        "b_scale": arguments.term("b_scale", b_scale, (*shape[:-2], 1, shape[-1]), "[..., 1, N]"),
-        "skip": arguments.term("skip", skip, shape, "[..., M, N]"),
-        "bias": arguments.term("bias", bias, shape, "[..., M, N]"),
+        "a_scale": check.term("a_scale", a_scale, rows, "[M]" if is_per_row else "[..., M, 1]"),
+        "b_scale": check.term("b_scale", b_scale, (*shape[:-2], 1, shape[-1]), "[..., 1, N]"),
+        "skip": check.term("skip", skip, shape, "[..., M, N]"),
+        "bias": check.term("bias", bias, shape, "[..., M, N]"),
         "out_scale": None if out_scale is None else check.scalar("out_scale", out_scale),
     }
     out = [*batch, "m", "n"]

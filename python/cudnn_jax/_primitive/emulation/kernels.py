@@ -33,15 +33,16 @@ def _register() -> None:
 
 
 def _run(request: str, addresses: Sequence[int]) -> None:
+    from cudnn_jax._runtime import interpreter  # It imports Triton.
+
     step = _steps[request]
-    assert step.kernel is not None
     tensors = (*step.operands, *step.results)
     memory = {t.name: _at(address, t) for t, address in zip(tensors, addresses, strict=True)}
     for t in step.results:
         if t.name not in step.aliases:
             unwritten = np.nan if jnp.issubdtype(t.dtype, jnp.floating) else -1
             memory[t.name][...] = 0 if t.name in step.zeroed else unwritten
-    kernels.interpret(step.kernel, memory)
+    interpreter.run(step, memory)
 
 
 def _at(address: int, tensor: Tensor) -> np.ndarray:

@@ -31,9 +31,11 @@ def decide(call: Call, operands: Sequence[Any]) -> Decision:
         return UNDECIDED
     decision = _find(call, operands)
     if not settings.reproducible:
-        return decision or _UNTIMED
+        return decision or (UNDECIDED if call.op.prefers_kernels else _UNTIMED)
     # XLA times its own kernels in each process, so their bits are not fixed.
-    return dataclasses.replace(decision, implementation="") if decision else UNDECIDED
+    if decision and decision.implementation == "xla":
+        return dataclasses.replace(decision, implementation="")
+    return decision or UNDECIDED
 
 
 def _find(call: Call, operands: Sequence[Any]) -> Decision | None:

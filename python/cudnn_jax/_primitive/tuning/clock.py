@@ -10,6 +10,9 @@ import jax
 
 Name = TypeVar("Name")
 
+REPEATS = 32
+_CLEAR_OF_THE_HOST = 1.5  # Nearer to the time of its dispatch, a call's time says little.
+
 
 def time_in_turn(
     calls: Mapping[Name, Callable[[], Any]], rounds: int, seconds_per_turn: float
@@ -36,12 +39,29 @@ def time_in_turn(
     return {name: statistics.median(each) for name, each in samples.items()}
 
 
-def dispatch_seconds(call: Callable[[], Any]) -> float:
-    """The host's time for one call. A shorter kernel cannot be timed from here."""
+def shortest_timeable(call: Callable[[], Any]) -> float:
+    """Seconds. Below this the host limits such a call, and only `repeated` shows the GPU's time."""
     samples = []
     for _ in range(9):
         start = time.perf_counter()
         result = call()
         samples.append(time.perf_counter() - start)
     jax.block_until_ready(result)
-    return statistics.median(samples)
+    return _CLEAR_OF_THE_HOST * statistics.median(samples)
+
+
+def repeated(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One program that calls `function` `REPEATS` times."""
+    once = jax.jit(function)
+
+    def loop(*arguments: Any) -> Any:
+        def again(_: Any, previous: Any) -> Any:
+            # Otherwise XLA would move the call out of the loop.
+            given, _ = jax.lax.optimization_barrier((arguments, previous))
+            return once(*given)
+
+        types = jax.eval_shape(once, *arguments)
+        blank = jax.tree.map(lambda t: jax.lax.empty(t.shape, t.dtype), types)
+        return jax.lax.fori_loop(0, REPEATS, again, blank)
+
+    return loop

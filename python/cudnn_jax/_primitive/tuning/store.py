@@ -7,7 +7,7 @@ import json
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from cudnn_jax._runtime import native
 from cudnn_jax._runtime.step import digest
 from cudnn_jax._version import __version__
 
-FORMAT = 1
+FORMAT = 2
 _MAX_BYTES = 2**26
 
 
@@ -26,12 +26,12 @@ class Decision:
     implementation: str = ""
     """The winner. Empty if there was no contest."""
     engines: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """The best engine of each step, by its `identity`."""
+    """The best engine or kernel configuration of each step, by its `identity`."""
     microseconds: Mapping[str, float] = dataclasses.field(default_factory=dict)
     reason: str = ""
     """Why XLA won."""
-    agrees: bool = True
-    """Whether any engine gave the definition's results."""
+    wrong: Sequence[str] = ()
+    """The implementations that never gave the definition's results."""
     platform: str = ""
     call: str = ""
     """For whoever reads the file."""
@@ -57,27 +57,36 @@ def _read_version(path: str, *_: int) -> Mapping[str, Decision]:
                 "Upgrade cudnn-jax."
             )
         case {"format": 1, "decisions": dict(decisions)}:
+            return {key: _decision(key, _from_format_1(old)) for key, old in decisions.items()}
+        case {"format": 2, "decisions": dict(decisions)}:
             return {key: _decision(key, fields) for key, fields in decisions.items()}
     raise ValueError("it is not a file from cudnn_jax.save_tuning")
+
+
+def _from_format_1(fields: Any) -> Any:
+    match fields:
+        case {"agrees": bool(agrees), **others}:
+            return others | {"wrong": [] if agrees else ["cudnn"]}
+    return None
 
 
 def _decision(key: str, fields: Any) -> Decision:
     match fields:
         case {
-            "implementation": "cudnn" | "xla",
+            "implementation": "cudnn" | "triton" | "xla",
             "engines": dict(engines),
             "microseconds": dict(times),
             "reason": str(),
-            "agrees": bool(),
+            "wrong": list(wrong),
             "platform": str(),
             "call": str(),
             **unknown,
         } if (
             not unknown
-            and all(isinstance(engine, str) for engine in engines.values())
+            and all(isinstance(name, str) for name in (*engines.values(), *wrong))
             and all(isinstance(time, int | float) for time in times.values())
         ):
-            return Decision(**fields)
+            return Decision(**fields | {"wrong": tuple(wrong)})
     raise ValueError(f"its decision {key:.40} is damaged")
 
 

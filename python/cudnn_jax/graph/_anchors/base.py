@@ -10,10 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from cudnn_jax._primitive import precision as precisions
-from cudnn_jax._runtime.step import Attribute, Tensor, Unsupported
+from cudnn_jax._runtime.step import FLOATS, FP8, Attribute, Tensor, Unsupported
 
-FP8 = ("float8_e4m3fn", "float8_e5m2")
-FLOATS = ("bfloat16", "float16", "float32")
 Dims = tuple[str, ...]
 
 

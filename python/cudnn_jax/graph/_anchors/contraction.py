@@ -7,9 +7,9 @@ from typing import Any
 import jax
 
 from cudnn_jax._primitive.precision import Frozen
-from cudnn_jax._runtime.step import Unsupported
+from cudnn_jax._runtime.step import FP8, Unsupported
 from cudnn_jax.graph._anchors import base
-from cudnn_jax.graph._anchors.base import FP8, Dims, Frame, Head, Port
+from cudnn_jax.graph._anchors.base import Dims, Frame, Head, Port
 
 
 def read(equation: Any) -> "Contraction":

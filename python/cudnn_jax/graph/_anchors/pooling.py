@@ -11,7 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from cudnn_jax.graph._anchors.base import FLOATS, Dims, Frame, Head, Port
+from cudnn_jax._runtime.step import FLOATS
+from cudnn_jax.graph._anchors.base import Dims, Frame, Head, Port
 
 
 def read(equation: Any) -> "Pooling | None":

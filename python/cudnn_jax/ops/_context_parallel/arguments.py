@@ -129,9 +129,9 @@ def parse(
     ids = {"query_segment_ids": query_segment_ids, "key_segment_ids": key_segment_ids}
     local = sdpa_arguments.parse(query, key, value, is_causal=is_causal, **ids, **options)
     inputs = {name: local.inputs[name] for name in DIFFERENTIABLE}
-    if not local.is_batched or inputs["query"].dtype.name not in sdpa_arguments.DTYPES:
+    if not local.is_batched or inputs["query"].dtype.name not in check.REALS:
         raise ValueError(
-            f"query must be [batch, length, heads, head_dim] in one of {sdpa_arguments.DTYPES}, "
+            f"query must be [batch, length, heads, head_dim] in one of {check.REALS}, "
             f"got {jax.typeof(query)}"
         )
     if is_causal and inputs["key"].shape[1] != inputs["query"].shape[1]:

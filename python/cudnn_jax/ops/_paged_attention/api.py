@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from cudnn_jax._primitive import apply, config
+from cudnn_jax._primitive import apply
 from cudnn_jax._primitive import precision as precisions
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax.ops import _arguments as check
@@ -126,8 +126,7 @@ def kv_cache_update_forward_jax(
 
         key_pool[page_table[b, j // page_size], j % page_size] = key of sequence b at position j
 
-    It writes in place if the pools are donated to `jax.jit`. The kernel is `"triton"`; under
-    `config(implementation="cudnn")` it runs all the same, since cuDNN has no such operation.
+    It writes in place if the pools are donated to `jax.jit`. The kernel is `"triton"`.
     A token that belongs to no sequence, or whose page is outside the table or the pool, is skipped.
 
     >>> pool, new = jnp.zeros((6, 16, 2, 64)), jnp.ones((1, 2, 64))
@@ -151,8 +150,6 @@ def kv_cache_update_forward_jax(
         pool = pools["pool" if value_pool is None else f"{name}_pool"]
         shape = (tokens, pool.shape[2], pool.shape[-1])
         inputs[name] = check.exactly(name, x, shape, pool.dtype, "the pool's tokens")
-    if implementation is None and config.current().implementation == "cudnn":
-        implementation = "triton"
     outputs = apply.forward(
         KV_CACHE_UPDATE,
         inputs,

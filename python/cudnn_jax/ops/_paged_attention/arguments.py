@@ -6,7 +6,6 @@ import jax
 
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax.ops import _arguments as check
-from cudnn_jax.ops._sdpa.arguments import DTYPES
 
 
 def flat_tokens(name: str, x: Any) -> jax.Array:
@@ -18,8 +17,7 @@ def flat_tokens(name: str, x: Any) -> jax.Array:
 
 def pools(key_pool: Any, value_pool: Any) -> Arrays:
     key_pool = check.array("key_pool", key_pool)
-    if key_pool.dtype.name not in DTYPES:
-        raise TypeError(f"key_pool must have one of the dtypes {DTYPES}, got {key_pool.dtype}")
+    check.real("key_pool", key_pool)
     is_well_formed = key_pool.shape[3:-1] == (2,) if value_pool is None else key_pool.ndim == 4
     if not is_well_formed or 0 in key_pool.shape:
         raise ValueError(

@@ -5,16 +5,16 @@ import triton.language as tl
 
 
 @triton.jit
-def write_tokens(  # type: ignore[no-untyped-def]
+def write_tokens(
     key,
     value,
     rows,
-    key_pool,
-    value_pool,
+    new_key_pool,
+    new_value_pool,
+    new_pool,
     HEADS: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """Copies a block of one token's key and value to its row of the pools, unless that is -1."""
@@ -25,10 +25,10 @@ def write_tokens(  # type: ignore[no-untyped-def]
     has_value = (row >= 0) & (column < HEADS * VALUE_WIDTH)
     new_key = tl.load(key + token * (HEADS * KEY_WIDTH) + column, has_key)
     new_value = tl.load(value + token * (HEADS * VALUE_WIDTH) + column, has_value)
-    if INTERLEAVED:
+    if new_pool is not None:
         place = (row * HEADS + column // KEY_WIDTH) * (2 * KEY_WIDTH) + column % KEY_WIDTH
-        tl.store(key_pool + place, new_key, has_key)
-        tl.store(value_pool + place + KEY_WIDTH, new_value, has_value)
+        tl.store(new_pool + place, new_key, has_key)
+        tl.store(new_pool + place + KEY_WIDTH, new_value, has_value)
     else:
-        tl.store(key_pool + row * (HEADS * KEY_WIDTH) + column, new_key, has_key)
-        tl.store(value_pool + row * (HEADS * VALUE_WIDTH) + column, new_value, has_value)
+        tl.store(new_key_pool + row * (HEADS * KEY_WIDTH) + column, new_key, has_key)
+        tl.store(new_value_pool + row * (HEADS * VALUE_WIDTH) + column, new_value, has_value)

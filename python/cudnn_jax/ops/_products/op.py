@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Op, Pass, cotangent
 from cudnn_jax._primitive.precision import Frozen
-from cudnn_jax.graph._anchors.base import FP8
+from cudnn_jax._runtime.step import FP8
 from cudnn_jax.graph._rewriting import fused
 
 

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive import precision as precisions
 from cudnn_jax._primitive.declaration import Arrays, Op
+from cudnn_jax._runtime.step import FP8
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._sdpa import dropout, fp8, positions
 from cudnn_jax.ops._sdpa.op import with_terms
 from cudnn_jax.ops._sdpa.options import Options
 from cudnn_jax.ops._sdpa.score_mod import trace
 
-DTYPES = ("bfloat16", "float16", "float32", "float64")
 _LOGITS = "[batch, heads, queries, keys]"
 _LONGEST = 2**30
 
@@ -161,7 +161,7 @@ def _check_heads(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
             "query must be [batch, length, heads, head_dim] or [length, heads, head_dim], "
             f"got shape {query.shape}. Use jax.vmap for further batch dimensions."
         )
-    if query.dtype.name not in (dtypes := DTYPES + fp8.DTYPES):
+    if query.dtype.name not in (dtypes := check.REALS + FP8):
         raise TypeError(f"query must have one of the dtypes {dtypes}, got {query.dtype}")
     for name, x in (("key", key), ("value", value)):
         if x.dtype != query.dtype:
@@ -186,12 +186,13 @@ def _check_heads(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
 
 def _bias(bias: Any) -> jax.Array:
     bias = check.array("bias", bias)
-    if bias.dtype.name in DTYPES:
+    if bias.dtype.name in check.REALS:
         return bias
     if jnp.issubdtype(bias.dtype, jnp.integer):
         return bias.astype(jnp.float32)
     raise TypeError(
-        f"bias must be an integer or one of {DTYPES}, got {bias.dtype}. Pass booleans as mask=."
+        f"bias must be an integer or one of {check.REALS}, got {bias.dtype}. "
+        "Pass booleans as mask=."
     )
 
 
@@ -238,8 +239,8 @@ def _segments(query_ids: Any, key_ids: Any, batch: int, queries: int, keys: int)
 
 def per_head(name: str, x: Any, shape: tuple[int, ...], layout: str, dtype: Any) -> jax.Array:
     x = check.array(name, x)
-    if x.dtype.name not in DTYPES:
-        raise TypeError(f"{name} must have one of the dtypes {DTYPES}, got {x.dtype}")
+    if x.dtype.name not in check.REALS:
+        raise TypeError(f"{name} must have one of the dtypes {check.REALS}, got {x.dtype}")
     return check.broadcastable(name, x, shape, layout).astype(dtype)
 
 
@@ -253,7 +254,7 @@ def _fp8_scales(query: jax.Array, **scales: Any) -> Arrays:
 
 def require_fp8(name: str, is_given: bool, query: jax.Array) -> None:
     if is_given and not fp8.is_fp8(query):
-        raise TypeError(f"{name} must come with a query in one of {fp8.DTYPES}, got {query.dtype}")
+        raise TypeError(f"{name} must come with a query in one of {FP8}, got {query.dtype}")
 
 
 def _dropout_rate(rate: Any) -> float:

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._runtime.step import FP8
 
-DTYPES = ("float8_e4m3fn", "float8_e5m2")
 INPUTS = ("query", "key", "value")
 
 
 def is_fp8(x: Any) -> bool:
-    return x.dtype.name in DTYPES
+    return x.dtype.name in FP8
 
 
 def gradient_scales(arrays: Arrays) -> Arrays:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Request
 from cudnn_jax._primitive.precision import allows_tensor_cores
-from cudnn_jax._runtime.step import Unsupported
+from cudnn_jax._runtime.step import FLOATS, FP8, Unsupported
 from cudnn_jax.ops._sdpa import dropout, fp8, positions, scores, sinks
 from cudnn_jax.ops._sdpa.cudnn import fp8_kernels, launches, layouts, parts, sequences
 from cudnn_jax.ops._sdpa.options import Options
@@ -42,8 +42,8 @@ def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
 
 
 def check(dtype: jnp.dtype, options: Options) -> None:
-    name = "bfloat16" if dtype.name in fp8.DTYPES else dtype.name
-    if name not in ("bfloat16", "float16", "float32"):
+    name = "bfloat16" if dtype.name in FP8 else dtype.name
+    if name not in FLOATS:
         raise Unsupported(f"it has no {name} kernel; use bfloat16 or float16")
     if not allows_tensor_cores(options.precision, name):
         raise Unsupported(

@@ -1,0 +1,58 @@
+"""A step's kernel in Triton's interpreter, beside a compiler in the same process."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+from cudnn_jax._runtime import kernels
+from cudnn_jax._runtime.step import Step
+
+_interpreted = functools.cache(interpreter.InterpretedFunction)
+_convert_float = interpreter._convert_float
+
+
+def run(step: Step, arrays: Mapping[str, np.ndarray]) -> None:
+    """Runs the kernel on contiguous arrays, which it writes in place."""
+    assert step.kernel is not None
+    tensors, constants = kernels.arguments(step)
+    with kernels.lock, _patched(), np.errstate(all="ignore"):
+        pointers = {name: _pointer(arrays[name]) for name in tensors}
+        _interpreted(kernels.load(step.kernel).fn)[step.kernel.grid](**pointers, **constants)
+
+
+def _pointer(x: np.ndarray) -> Any:
+    kind = tl.str_to_ty(f"*{kernels.TRITON_TYPES[x.dtype.name]}", None)
+    return tl.tensor(interpreter.TensorHandle(np.array([x.ctypes.data], np.uint64), kind), kind)
+
+
+@contextlib.contextmanager
+def _patched() -> Iterator[None]:
+    """Also interprets the functions that a kernel calls, such as `tl.sum`."""
+
+    def call(function: Any, *arguments: Any, **keywords: Any) -> Any:
+        return _interpreted(function.fn).rewrite()(*arguments, **keywords)
+
+    with (
+        mock.patch.object(interpreter, "_convert_float", _convert),
+        mock.patch.object(triton.JITFunction, "__call__", call),
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
+        yield
+
+
+def _convert(x: np.ndarray, source: Any, target: Any, rounding: Any) -> np.ndarray:
+    """Its own conversion to bfloat16 truncates, where a GPU rounds."""
+    if source.is_fp32() and target.is_bf16():
+        return x.astype(ml_dtypes.bfloat16)
+    if source.is_bf16() and target.is_fp32():
+        return x.view(ml_dtypes.bfloat16).astype(np.float32)
+    return _convert_float(x, source, target, rounding)

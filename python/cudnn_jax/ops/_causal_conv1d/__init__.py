@@ -1,0 +1,1 @@
+"""The short depthwise convolution of state-space and linear-attention layers."""

@@ -1,0 +1,1 @@
+"""Layer, RMS, batch, instance and group norms, with the work around them."""
