@@ -10,13 +10,23 @@ from typing import Any
 
 import jax
 
-from benchmarks import attention, attention_options, harness, planning, products, report, serving
+from benchmarks import (
+    attention,
+    attention_options,
+    harness,
+    memory_bound,
+    planning,
+    products,
+    report,
+    serving,
+)
 from cudnn_jax._primitive import ffi
 from cudnn_jax._runtime import native
 
 
 def all_rows() -> list[harness.Row]:
-    return [*attention.rows(), *attention_options.rows(), *serving.rows(), *products.rows()]
+    families = attention, attention_options, serving, products, memory_bound
+    return [row for family in families for row in family.rows()]
 
 
 def _save(results: dict[str, Any], path: Path | None) -> None:

@@ -21,7 +21,7 @@ SECONDS_PER_TURN = 0.03
 TOLERANCE = 2**-5
 _NOISE = 16_777_213  # A prime, so that no two rows of an array are the same.
 
-Function = Callable[..., jax.Array]
+Function = Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,11 @@ class Row:
     """The places of inputs that are scaled down, so that their products are near 1."""
     moved_bytes: int | None = None
     """By default those of the inputs and the output."""
+    backward_bytes: int | None = None
+    """By default twice `moved_bytes`."""
     is_tuned: bool = False
+    loops_if_short: bool = False
+    """Whether it is timed in a loop on the GPU, should the host's dispatch limit it."""
     donates: int | None = None
     """The place of an input that each call overwrites, and gives back."""
 
@@ -72,12 +76,17 @@ def measure(row: Row, limits: Mapping[str, float]) -> list[dict[str, Any]]:
     moved = row.moved_bytes or sum(x.nbytes for x in (*inputs, d_out))
     passes: list[tuple[str, Any, float, int]] = [("forward", _forward, row.flops, moved)]
     if row.backward_flops is not None:
-        passes.append(("forward + backward", _both, row.flops + row.backward_flops, 3 * moved))
+        in_all = moved + (row.backward_bytes or 2 * moved)
+        passes.append(("forward + backward", _both, row.flops + row.backward_flops, in_all))
 
-    records = []
+    records: list[dict[str, Any]] = []
     for label, wrap, flops, nbytes in passes:
         calls, notes = _checked_calls(row, wrap, inputs, d_out)
-        seconds = time_in_turn(calls)
+        is_looped = row.loops_if_short and _is_short(calls)
+        if is_looped:
+            calls, notes = _checked_calls(row, wrap, inputs, d_out, clock.repeated)
+        repeats = clock.REPEATS if is_looped else 1
+        seconds = {name: each / repeats for name, each in time_in_turn(calls).items()}
         baselines = {name: round(seconds.pop(name) * 1e6, 1) for name in row.baselines}
         floor = max(flops / limits["flops"], nbytes / limits["bytes"])
         fastest_peer = min(s for name, s in seconds.items() if name not in (OURS, *notes))
@@ -88,13 +97,23 @@ def measure(row: Row, limits: Mapping[str, float]) -> list[dict[str, Any]]:
                 "pass": label,
                 "microseconds": {name: round(s * 1e6, 1) for name, s in seconds.items()},
                 "notes": notes,
+                "is_looped": is_looped,
                 "runs_on": _implementations(row, wrap, inputs, d_out),
                 "baselines": baselines,
                 "speedup": round(fastest_peer / seconds[OURS], 3),
                 "share_of_limit": round(floor / seconds[OURS], 3),
             }
         )
+    if row.backward_bytes:
+        forward, both = (record["microseconds"][OURS] * 1e-6 for record in records)
+        floor = row.backward_bytes / limits["bytes"]
+        records[1]["backward_share_of_limit"] = round(floor / (both - forward), 3)
     return records
+
+
+def _is_short(calls: Mapping[str, Callable[[], Any]]) -> bool:
+    seconds = clock.time_in_turn(calls, rounds=3, seconds_per_turn=0.003)
+    return any(seconds[name] < clock.shortest_timeable(call) for name, call in calls.items())
 
 
 def time_in_turn(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
@@ -107,11 +126,16 @@ def _forward(function: Function, inputs: list[jax.Array], _: jax.Array, constant
 
 def _both(function: Function, inputs: list[jax.Array], d_out: jax.Array, constants: Any) -> Any:
     out, pull_back = jax.vjp(functools.partial(function, **constants), *inputs)
-    return out, pull_back(d_out)
+    d_outs = jax.tree.map(lambda x: d_out if x.shape == d_out.shape else jnp.zeros_like(x), out)
+    return out, pull_back(d_outs)
 
 
 def _checked_calls(
-    row: Row, wrap: Callable[..., Any], inputs: list[jax.Array], d_out: jax.Array
+    row: Row,
+    wrap: Callable[..., Any],
+    inputs: list[jax.Array],
+    d_out: jax.Array,
+    around: Callable[[Function], Function] = lambda function: function,
 ) -> tuple[dict[str, Callable[[], Any]], dict[str, str]]:
     """The candidates that run, and a note on each that does not run or is wrong."""
     constants = jax.device_put(dict(row.constants))
@@ -121,7 +145,7 @@ def _checked_calls(
         if row.donates is not None:
             return _in_place(function, row.donates, given, constants)
         arguments = given, d_out, constants
-        program = jax.jit(functools.partial(wrap, function)).lower(*arguments).compile()
+        program = jax.jit(around(functools.partial(wrap, function))).lower(*arguments).compile()
         return functools.partial(program, *arguments)
 
     # A peer that compiles runs kernels, which would disturb our tuning.

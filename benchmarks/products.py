@@ -172,4 +172,4 @@ def rows() -> list[Row]:
         _mlp(),
         *(_conv(f"resnet50/{place}", layer) for place, layer in enumerate(_RESNET_50, 1)),
     ]
-    return [dataclasses.replace(row, is_tuned=True) for row in listed]
+    return [dataclasses.replace(row, is_tuned=True, loops_if_short=True) for row in listed]

@@ -10,6 +10,11 @@ from benchmarks.planning import NEW_SHAPES
 RESULTS = Path(__file__).with_name("results.json")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 LEVEL = 0.03
+_FAMILIES = {
+    "Attention": ("sdpa/", "paged/"),
+    "Fusions": ("conv/", "matmul/", "fuse/", "resnet50/"),
+    "Norms, pooling and causal convolution": ("norm/", "pool/", "causal/"),
+}
 
 _TEXT = """\
 # Performance
@@ -70,7 +75,7 @@ mask made beforehand. Each is timed if it is installed.
 
 def _table(records: list[dict[str, Any]]) -> str:
     peers = sorted({name for r in records for name in (*r["microseconds"], *r["notes"])} - {OURS})
-    is_tuned = bool(records[0]["runs_on"])
+    is_tuned = any(record["runs_on"] for record in records)
     lines = [["Row", "Shape", OURS, *peers, "Against the fastest peer", "Of limit"]]
     lines[0].append("Runs on" if is_tuned else "Our time over a baseline's")
     lines.append(["---"] * 2 + ["--:"] * (len(peers) + 3) + ["---"])
@@ -84,13 +89,16 @@ def _table(records: list[dict[str, Any]]) -> str:
         )
         ours = record["microseconds"][OURS]
         shares = [f"{ours / time:.2f} of {name}" for name, time in record["baselines"].items()]
+        of_limit = f"{record['share_of_limit']:.0%}"
+        if backward := record.get("backward_share_of_limit"):
+            of_limit += f"; backward {backward:.0%}"
         lines.append(
             [
-                record["row"],
+                record["row"] + " (looped)" * record.get("is_looped", False),
                 record["description"],
                 *(cells.get(name, "") for name in (OURS, *peers)),
                 f"{speedup:.2f}, {verdict}",
-                f"{record['share_of_limit']:.0%}",
+                of_limit,
                 ", ".join(record["runs_on"] or shares),
             ]
         )
@@ -100,9 +108,10 @@ def _table(records: list[dict[str, Any]]) -> str:
 def tables(records: list[dict[str, Any]]) -> str:
     sections: dict[str, list[dict[str, Any]]] = {}
     by_pass = sorted(records, key=lambda record: record["pass"], reverse=True)
-    for record in sorted(by_pass, key=lambda record: bool(record["runs_on"])):
-        family = "Fusions" if record["runs_on"] else "Attention"
-        sections.setdefault(f"{family}, {record['pass']}", []).append(record)
+    for family, prefixes in _FAMILIES.items():
+        for record in by_pass:
+            if record["row"].startswith(prefixes):
+                sections.setdefault(f"{family}, {record['pass']}", []).append(record)
     return "\n\n".join(f"## {title}\n\n{_table(each)}" for title, each in sections.items())
 
 

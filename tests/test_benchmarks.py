@@ -50,4 +50,5 @@ def test_each_time_belongs_to_its_candidate():
 def test_page_shows_the_committed_results_of_every_row():
     results = json.loads(report.RESULTS.read_text())
     assert {record["row"] for record in results["records"]} == {row.name for row in all_rows()}
+    assert all(f"| {row.name} " in report.PAGE.read_text() for row in all_rows())
     assert report.PAGE.read_text() == report.render(results), "run python -m benchmarks.report"

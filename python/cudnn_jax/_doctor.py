@@ -47,6 +47,10 @@ def _update(*inputs: Any, **options: Any) -> jax.Array:
     return ops.kv_cache_update_forward_jax(key, value, pool, **_PAGES, **options).key_pool
 
 
+def _out(function: Callable[..., Any]) -> Callable[..., jax.Array]:
+    return lambda *inputs, **options: function(*inputs, **options).out
+
+
 PROBES = {
     "sdpa": Probe(
         functools.partial(ops.sdpa_forward_jax, is_causal=True),
@@ -73,6 +77,34 @@ PROBES = {
         functools.partial(ops.matmul_forward_jax, activation="gelu"), [(64, 32), (32, 48), (48,)]
     ),
     "gemm_glu": Probe(ops.gemm_glu_forward_jax, [(64, 32), (32, 48), (32, 48)]),
+    **{
+        f"{kind}_norm": Probe(
+            getattr(ops, f"{kind}_norm_forward_jax"), [(2, 24, 64), (64,), (64,)], kernel="triton"
+        )
+        for kind in ("layer", "rms", "batch", "instance", "group")
+    },
+    "rmsnorm_rht_amax": Probe(
+        _out(ops.rmsnorm_rht_amax_forward_jax), [(8, 64), (64,)], kernel="triton"
+    ),
+    **{
+        f"{kind}_pool": Probe(
+            functools.partial(getattr(ops, f"{kind}_pool_forward_jax"), window=3, strides=2),
+            [(2, 9, 9, 16)],
+            kernel="triton",
+        )
+        for kind in ("max", "avg")
+    },
+    "causal_conv1d": Probe(
+        functools.partial(ops.causal_conv1d_forward_jax, activation="silu"),
+        [(2, 20, 64), (4, 64), (64,)],
+        kernel="triton",
+    ),
+    "causal_conv1d_update": Probe(
+        _out(ops.causal_conv1d_update_forward_jax),
+        [(2, 64), (2, 3, 64), (4, 64)],
+        has_backward=False,
+        kernel="triton",
+    ),
 }
 _TOLERANCE = 2 * float(jnp.finfo(jnp.bfloat16).eps)
 

@@ -41,7 +41,8 @@ def with_gradients(function, inputs):
         out, pull_back = jax.vjp(function, inputs)
         leaves, structure = jax.tree.flatten(out)
         d_out = [
-            (jnp.round(normal(90 + i, x.shape, "float32") * 16) / 16).astype(x.dtype)
+            jnp.zeros_like(x)
+            + (jnp.round(normal(90 + i, x.shape, "float32") * 16) / 16).astype(x.dtype)
             for i, x in enumerate(leaves)
         ]
         return out, pull_back(jax.tree.unflatten(structure, d_out))[0]

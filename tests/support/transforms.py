@@ -51,6 +51,14 @@ class TransformSuite:
     """
 
     implementation = "cudnn"
+    stages = ()
+    """The names of further passes that the op runs."""
+    split = ()
+    """The dimensions to shard, if not the first that are parallel."""
+    poison = jnp.nan
+    """A factor of the first input that makes the op give NaN."""
+    shards_talk = False
+    """Whether the forward pass needs an all-reduce."""
 
     @pytest.fixture(autouse=True)
     def _kernels(self):
@@ -79,12 +87,18 @@ class TransformSuite:
     def both(self, function):
         return lambda inputs: (function(inputs), self.gradient(function)(inputs))
 
+    def dims(self, name, x):
+        """The public function may put axes of size 1 in front."""
+        return self.op.dims[name][len(self.op.dims[name]) - x.ndim :]
+
     def specs(self, inputs):
         """The op's first two parallel dimensions go on the mesh's two axes."""
-        axis_of = dict(zip(self.op.parallel, AXES, strict=False))
+        present = {dim for name, x in inputs.items() for dim in self.dims(name, x)}
+        parallel = self.split or (dim for dim in self.op.parallel if dim in present)
+        axis_of = dict(zip(parallel, AXES, strict=False))
 
         def spec(name, x):
-            dims = zip(self.op.dims[name], x.shape, strict=True)
+            dims = zip(self.dims(name, x), x.shape, strict=True)
             return P(*(axis_of.get(dim) if size > 1 else None for dim, size in dims))
 
         out = jax.eval_shape(self.definition, inputs)
@@ -96,15 +110,18 @@ class TransformSuite:
 
     def assert_runs_on_shards(self, function, placed):
         choices = cudnn_jax.explain(function, placed)
-        assert {c.op for c in choices} == {f"{self.op.name}_{d}" for d in ("forward", "backward")}
+        passes = {f"{self.op.name}_{direction}" for direction in ("forward", "backward")}
+        assert {choice.op for choice in choices} == {*passes, *self.stages}
         for choice in choices:
             assert choice.implementation == self.implementation
-            for name, x in placed.items():
-                assert choice.operands[name].shape == x.sharding.shard_shape(x.shape)
+            for name, x in placed.items() if choice.op in passes else ():
+                shape = choice.operands[name].shape
+                assert shape[len(shape) - x.ndim :] == x.sharding.shard_shape(x.shape)
 
     def assert_only_sums(self, forward, placed):
         """The forward pass talks to nobody, and the backward only sums shared gradients."""
-        assert collectives(forward, placed) == set()
+        is_split = self.shards_talk and len(jax.tree.leaves(placed)[0].devices()) > 1
+        assert collectives(forward, placed) == ({"all-reduce"} if is_split else set())
         shared = any(shard.replica_id for x in placed.values() for shard in x.addressable_shards)
         assert collectives(self.gradient(forward), placed) == ({"all-reduce"} if shared else set())
 
@@ -117,7 +134,7 @@ class TransformSuite:
 
     def test_debug_nans(self):
         first, *_ = inputs = self.inputs(0)
-        spoilt = inputs | {first: inputs[first] * jnp.nan}
+        spoilt = inputs | {first: inputs[first] * self.poison}
         with jax.debug_nans(True):
             self.both(self.kernel)(inputs)
             for function in (self.kernel, jax.jit(self.both(self.kernel))):
@@ -185,9 +202,10 @@ class TransformSuite:
             assert_same(actual, stack([one(x) for x in each]))
 
     def test_grad_of_nested_vmap(self):
-        first, *_, last = inputs = self.inputs(0)
+        inputs = self.inputs(0)
+        first, last = next(iter(inputs)), next(reversed(inputs))
         inputs[first] = stack([self.inputs(seed)[first] for seed in range(2)])
-        inputs[last] = stack([self.inputs(seed)[last] for seed in range(3)])
+        inputs[last] = stack([inputs[last] * factor for factor in (1, -0.5, 0.75)])
 
         def nested(function):
             for name in (first, last):
@@ -201,7 +219,8 @@ class TransformSuite:
         inputs = self.inputs(0)
         policy = jax.checkpoint_policies.save_only_these_names(self.op.name) if saved else None
         gradient = jax.jit(self.gradient(jax.checkpoint(self.kernel, policy=policy)))
-        calls = re.findall(rf"call @{self.op.name}_forward_", gradient.lower(inputs).as_text())
+        first_pass = self.stages[0] if self.stages else f"{self.op.name}_forward"
+        calls = re.findall(rf"call @{first_pass}_", gradient.lower(inputs).as_text())
         assert len(calls) == forward_calls
         assert_same(gradient(inputs), self.gradient(self.definition)(inputs))
 
@@ -283,7 +302,7 @@ class TransformSuite:
                     n: jax.device_put(x, P("x") if n == first else P()) for n, x in inputs.items()
                 }
                 assert_same(jax.jit(function)(placed), expected)
-                assert collectives(function, placed) == {"all-reduce"}
+                assert collectives(function, placed) == ({"all-reduce"} if others else set())
 
     def test_grad_of_grad_on_an_explicit_mesh(self):
         def penalty(inputs):
@@ -339,8 +358,9 @@ class TransformSuite:
         with emulated_devices() as devices:
             first, *_ = inputs = self.inputs(0)
             expected = self.both(self.definition)(inputs)
-            serial = next(dim for dim in self.op.dims[first] if dim not in self.op.parallel)
-            spec = P(*("y" if dim == serial else None for dim in self.op.dims[first]))
+            dims = self.dims(first, inputs[first])
+            serial = next((d for d in dims if d not in self.op.parallel), dims[-1])
+            spec = P(*("y" if dim == serial else None for dim in dims))
             with jax.set_mesh(make_mesh(devices, (2, 2), axis_type)):
                 placed = {
                     n: jax.device_put(x, spec if n == first else P()) for n, x in inputs.items()

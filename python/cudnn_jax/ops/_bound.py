@@ -21,7 +21,7 @@ class Bound(NamedTuple):
 
     op: Op
     inputs: Mapping[str, jax.Array | None]
-    options: Hashable
+    options: Any
 
     def forward(
         self,
@@ -48,10 +48,8 @@ class Bound(NamedTuple):
         out: Any,
         saved: Any,
         implementation: Implementation | None,
-        constants: Iterable[str] = (),
     ) -> Arrays:
-        """`d_out` and `out` are arrays, or have the outputs as attributes. Inputs that are
-        `constants` get no gradient."""
+        """`d_out` and `out` are arrays, or have the outputs as attributes."""
         op, inputs = self.op, _lifted(self.op, self._present)
         types = apply.output_types(op, inputs, self.options)
         residuals, added = op.residuals & types.keys(), _added(op, self._present)
@@ -81,7 +79,7 @@ class Bound(NamedTuple):
             inputs | _lifted(op, operands),
             self.options,
             implementation=implementation,
-            wanted=set(wanted).difference(constants),
+            wanted=wanted,
         )
         return {n: _lowered(x, x.ndim - self._present[n].ndim) for n, x in gradients.items()}
 
@@ -134,7 +132,12 @@ def _added(op: Op, inputs: Arrays) -> int:
 
 
 def _lifted(op: Op, arrays: Arrays) -> Arrays:
-    return {n: jax.lax.expand_dims(x, range(len(op.dims[n]) - x.ndim)) for n, x in arrays.items()}
+    return {
+        name: jax.lax.expand_dims(x, missing)
+        if (missing := range(len(op.dims[name]) - x.ndim))
+        else x
+        for name, x in arrays.items()
+    }
 
 
 def _lowered(x: jax.Array, axes: int) -> jax.Array:

@@ -34,6 +34,8 @@ def test_random_cases_equal_flax(seed):
     if kind == "avg":
         options["count_include_pad"] = bool(rng.integers(2))
     shape = (*[2, 3][: rng.integers(3)], *rng.integers(4, 9, axes), rng.choice([1, 3, 16, 264]))
+    if len(shape) > axes + 2 and options["padding"] is explicit:  # Flax fails on that.
+        shape = shape[1:]
     dtype = rng.choice(["bfloat16", "float16", "float32"])
     x = jnp.round(normal(seed, shape, dtype) * 2)  # With many ties.
     with configuration(seed):

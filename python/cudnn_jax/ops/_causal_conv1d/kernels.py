@@ -31,11 +31,12 @@ def forward(
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
     STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
 ):
     _, row, start, channel, exists = _program(LENGTH, CHANNELS, BLOCK, CHUNK)
     taps, shift = _parameters(weight, bias, channel, exists, CHANNELS, WIDTH)
     window = _zeros(WIDTH, BLOCK)
-    for step in tl.range(CHUNK + WIDTH - 1, num_stages=STAGES):
+    for step in tl.range(CHUNK + WIDTH - 1, num_stages=STAGES, loop_unroll_factor=UNROLL):
         token = start + step - (WIDTH - 1)
         window, mark = _advance(
             window, x, state, marks, row, token, channel, exists, LENGTH, CHANNELS, STATES
@@ -66,6 +67,7 @@ def backward(
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
     STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
 ):
     """`sums` is `[chunks, WIDTH + 1, CHANNELS]`: each chunk's part of d_weight, then of d_bias."""
     chunk, row, start, channel, exists = _program(LENGTH, CHANNELS, BLOCK, CHUNK)
@@ -74,7 +76,7 @@ def backward(
     d_window = _zeros(WIDTH, BLOCK)
     totals = _zeros(WIDTH + 1, BLOCK)
     position = 0
-    for step in tl.range(CHUNK + 2 * (WIDTH - 1), num_stages=STAGES):
+    for step in tl.range(CHUNK + 2 * (WIDTH - 1), num_stages=STAGES, loop_unroll_factor=UNROLL):
         token = start + step - (WIDTH - 1)
         at = (row * LENGTH + token) * CHANNELS + channel
         counts = (token >= start) & (token < LENGTH)
@@ -103,11 +105,11 @@ def backward(
                 d_x + at - (WIDTH - 1) * CHANNELS, d_window[0].to(d_x.dtype.element_ty), is_own
             )
 
-        if counts & (token < start + CHUNK):
-            added = ()
-            for i in tl.static_range(WIDTH):
-                added += (totals[i] + d_z * window[i],)
-            totals = added + (totals[WIDTH] + d_z,)  # noqa: RUF005
+        d_own = tl.where(token < start + CHUNK, d_z, 0.0)
+        added = ()
+        for i in tl.static_range(WIDTH):
+            added += (totals[i] + d_own * window[i],)
+        totals = added + (totals[WIDTH] + d_own,)  # noqa: RUF005
 
     if sums is not None:
         for i in tl.static_range(WIDTH + 1):
@@ -196,6 +198,7 @@ def _advance(
     newest = tl.load(x + at, exists & is_inside, 0.0).to(tl.float32)
     if marks is not None:
         mark = tl.load(marks + row * LENGTH + token, is_inside, PADDING)
+        newest = tl.where(mark == PADDING, 0.0, newest)
     else:
         mark = tl.where(token == 0, 0, CONTINUES)
     if marks is not None or state is not None:  # noqa: SIM102, since the first is known to Triton.

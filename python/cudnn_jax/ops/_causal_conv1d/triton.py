@@ -20,6 +20,7 @@ _MODULE = "cudnn_jax.ops._causal_conv1d.kernels"
 _FORWARD = [(8, 2, 64, 4), (4, 4, 64, 4)]
 _BACKWARD = [(4, 2, 128, 4), (2, 4, 256, 4)]
 _ENOUGH_WARPS = 8 * kernels.PROCESSORS
+_MOST_UNROLLED = 8
 
 
 def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
@@ -104,12 +105,17 @@ def _launch(
         )
         reads["marks"] = marks.astype(jnp.int32)
 
-    def step(per_thread: int, warps: int, chunk: int, stages: int) -> Step:
+    # Triton prefetches only if a turn of the loop replaces the whole window.
+    unroll = width if width <= _MOST_UNROLLED else 1
+    overlap = (width - 1) * (1 if function == "forward" else 2)
+
+    def step(per_thread: int, warps: int, tokens: int, stages: int) -> Step:
         per_thread = max(per_thread * 4 // kernels.power_of_two(max(width, 4)), 1)
         block = min(32 * warps * per_thread, kernels.power_of_two(channels))
         warps, strips = max(block // (32 * per_thread), 1), batch * kernels.blocks(channels, block)
-        while chunk > 4 * width and strips * warps * kernels.blocks(length, chunk) < _ENOUGH_WARPS:
-            chunk //= 2
+        while tokens > 8 and strips * warps * kernels.blocks(length, tokens) < _ENOUGH_WARPS:
+            tokens //= 2
+        chunk = kernels.blocks(max(tokens, 2 * overlap) + overlap, unroll) * unroll - overlap
         chunks = kernels.blocks(length, chunk)
         return kernels.step(
             f"{_MODULE}:{function}",
@@ -125,6 +131,7 @@ def _launch(
             BLOCK=block,
             CHUNK=min(chunk, length),
             STAGES=stages,
+            UNROLL=unroll,
         )
 
     return request.launch(kernels.one_of(step(*each) for each in configurations), reads)

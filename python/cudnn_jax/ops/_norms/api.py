@@ -1,6 +1,7 @@
 """The norms' public functions."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable
 from typing import Any, Unpack
 
@@ -11,7 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax.ops._bound import Bound, for_backward
-from cudnn_jax.ops._norms.arguments import Axes, Shared, parse
+from cudnn_jax.ops._norms.arguments import Axes, Shared, parse, spans_lanes, summands
+from cudnn_jax.ops._norms.definition import as_given
 
 
 @jax.tree_util.register_dataclass
@@ -336,7 +338,10 @@ def _forward(
 
 
 def _updated(call: Bound, outputs: Arrays, options: dict[str, Any]) -> Arrays:
-    if call.op.is_staged:
+    batch: Any
+    if spans_lanes(call.options):
+        batch = call.inputs["given_mean"], call.inputs["given_variance"]
+    elif call.op.is_staged:
         batch = outputs["batch_mean"], outputs["batch_variance"]
     else:
         batch = outputs["mean"], jnp.maximum(outputs["inverse"] ** -2 - options["epsilon"], 0)
@@ -359,5 +364,10 @@ def backward(
     **options: Any,
 ) -> NormGradients:
     call = for_backward(parse, name, *inputs, implementation=implementation, **options)
-    constants = ("given_mean", "given_variance")
-    return NormGradients(**call.backward(d_out, out, saved, implementation, constants))
+    gradients = call.backward(d_out, out, saved, implementation)
+    d_given = {n: gradients.pop(n) for n in ("given_mean", "given_variance") if n in gradients}
+    if spans_lanes(call.options):
+        found = functools.partial(as_given, options=call.options)
+        for summand, gradient in jax.vjp(found, summands(call.inputs))[1](d_given)[0].items():
+            gradients[summand] += gradient
+    return NormGradients(**gradients)

@@ -1,6 +1,6 @@
 """Checks of the norms' arguments."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypedDict
 
 import jax
@@ -13,9 +13,10 @@ from cudnn_jax._primitive.errors import UnsupportedError
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import Bound
 from cudnn_jax.ops._norms import op
-from cudnn_jax.ops._norms.definition import Options, wide
+from cudnn_jax.ops._norms.definition import Options, as_given, wide
 
 Axes = int | Sequence[int]
+_PER_ROW = ("layer_norm", "rms_norm", "rmsnorm_rht_amax")
 
 
 class Shared(TypedDict, total=False):
@@ -73,12 +74,21 @@ def parse(
         is_rotated=name == "rmsnorm_rht_amax",
         **fields,
     )
+    if spans_lanes(options):
+        inputs |= as_given(summands(inputs), options)
     is_whole = name in _PER_ROW or _is_for_cudnn(name, inputs, options, implementation)
     declared = (op.whole if is_whole else op.staged)(name, x.ndim + 1, options.axes)
     return Bound(declared, inputs, options)
 
 
-_PER_ROW = ("layer_norm", "rms_norm", "rmsnorm_rht_amax")
+def spans_lanes(options: Options) -> bool:
+    """JAX may trace a custom rule after vmap has ended, and its axis is unknown by then. So plain
+    JAX computes such statistics, and the op takes them as inputs."""
+    return not set(options.axis_names) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def summands(inputs: Mapping[str, Any]) -> dict[str, jax.Array]:
+    return {name: inputs[name] for name in ("x", "pre_add") if name in inputs}
 
 
 def _is_for_cudnn(

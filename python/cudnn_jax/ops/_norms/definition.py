@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._primitive.sharding import vary_together
 from cudnn_jax.graph._kinds import ACTIVATIONS
 
 ROTATION_SIZE = 16
@@ -77,10 +78,16 @@ def statistics(mean: jax.Array, variance: jax.Array, options: Options) -> Arrays
     local = mean
     if options.groups is not None or options.axis_names:
         mean, variance = pooled(mean, variance, functools.partial(over_peers, options=options))
-    saved = {"mean": mean, "inverse": jax.lax.rsqrt(variance + options.epsilon)}
-    if options.axis_names:  # A copy for each device or lane, so that each has its own cotangent.
-        saved = {name: jnp.where(True, x, local) for name, x in saved.items()}
-    return saved | {"batch_mean": mean, "batch_variance": variance}
+    # Each device saves a copy of its own, which has a cotangent of its own.
+    _, own, inverse = vary_together([local, mean, jax.lax.rsqrt(variance + options.epsilon)])
+    return {"mean": own, "inverse": inverse, "batch_mean": mean, "batch_variance": variance}
+
+
+def as_given(summands: Arrays, options: Options) -> Arrays:
+    """The statistics of `x + pre_add`, for a call that takes them as inputs."""
+    x = wide(normalized_input(summands | summed(summands)))
+    found = statistics(*_moments(x[None], options.axes), options)
+    return {f"given_{name}": found[f"batch_{name}"][0] for name in ("mean", "variance")}
 
 
 def given_statistics(arrays: Arrays, options: Options) -> Arrays:

@@ -30,6 +30,7 @@ def forward(
     PARTS: tl.constexpr,
     STEPS: tl.constexpr,
     STAGES: tl.constexpr,
+    HOLDS: tl.constexpr,
     WEIGHT: tl.constexpr,
     BIAS: tl.constexpr,
     GIVEN: tl.constexpr,
@@ -41,11 +42,11 @@ def forward(
     IS_ROTATED: tl.constexpr,
 ):
     group, part, column = _program(COLUMNS, TILE, PARTS)
-    scale = _fixed(weight, WEIGHT, 1.0 - WEIGHT_OFFSET, group, column, COLUMNS) + WEIGHT_OFFSET
-    shift = _fixed(bias, BIAS, 0.0, group, column, COLUMNS)
+    held_weight = _held(weight, WEIGHT, group, column, COLUMNS)
+    held_bias = _held(bias, BIAS, group, column, COLUMNS)
     if GIVEN is not None:
-        given_mean = _fixed(mean, GIVEN, 0.0, group, column, COLUMNS)
-        given_inverse = _fixed(inverse, GIVEN, 0.0, group, column, COLUMNS)
+        given_mean = _held(mean, GIVEN, group, column, COLUMNS)
+        given_inverse = _held(inverse, GIVEN, group, column, COLUMNS)
 
     for step in tl.range(STEPS, num_stages=STAGES):
         row, has_row, at, inside = _tile(group, part + step * PARTS, column, ROWS, COLUMNS, TILE)
@@ -61,9 +62,10 @@ def forward(
             _store(inverse, row, row_inverse, has_row)
             y = value * row_inverse
 
-        y *= _load(weight, at, inside) + WEIGHT_OFFSET if WEIGHT == "row" else scale
-        if bias is not None:
-            y += _load(bias, at, inside) if BIAS == "row" else shift
+        place = group, column, at, inside
+        if weight is not None:
+            y *= _parameter(weight, held_weight, WEIGHT, HOLDS, place, COLUMNS) + WEIGHT_OFFSET
+        y += _parameter(bias, held_bias, BIAS, HOLDS, place, COLUMNS)
         if gate is not None:
             y *= activate(_load(gate, at, inside), GATING)
         if skip is not None:
@@ -105,6 +107,7 @@ def backward(
     PARTS: tl.constexpr,
     STEPS: tl.constexpr,
     STAGES: tl.constexpr,
+    HOLDS: tl.constexpr,
     WEIGHT: tl.constexpr,
     BIAS: tl.constexpr,
     GIVEN: tl.constexpr,
@@ -116,13 +119,13 @@ def backward(
 ):
     """`x` is the forward pass's sum, if it had a `pre_add`."""
     group, part, column = _program(COLUMNS, TILE, PARTS)
-    fixed = _fixed(weight, WEIGHT, 1.0 - WEIGHT_OFFSET, group, column, COLUMNS) + WEIGHT_OFFSET
-    shift = _fixed(bias, BIAS, 0.0, group, column, COLUMNS)
+    held_weight = _held(weight, WEIGHT, group, column, COLUMNS)
+    held_bias = _held(bias, BIAS, group, column, COLUMNS)
     if GIVEN is not None:
-        given_mean = _fixed(mean, GIVEN, 0.0, group, column, COLUMNS)
-        given_inverse = _fixed(inverse, GIVEN, 0.0, group, column, COLUMNS)
-        given_offset = _fixed(offset, GIVEN, 0.0, group, column, COLUMNS)
-        given_slope = _fixed(slope, GIVEN, 0.0, group, column, COLUMNS)
+        given_mean = _held(mean, GIVEN, group, column, COLUMNS)
+        given_inverse = _held(inverse, GIVEN, group, column, COLUMNS)
+        given_offset = _held(offset, GIVEN, group, column, COLUMNS)
+        given_slope = _held(slope, GIVEN, group, column, COLUMNS)
     weight_sum = tl.zeros(TILE, tl.float32)
     bias_sum = tl.zeros(TILE, tl.float32)
     mean_sum = tl.zeros(TILE, tl.float32)
@@ -137,14 +140,18 @@ def backward(
             factor = given_inverse
         else:
             if IS_CENTERED:
-                centered -= _load(mean, row, has_row)
+                row_mean = _load(mean, row, has_row)
+                centered -= row_mean
             factor = _load(inverse, row, has_row)
         normal = centered * factor
-        scale = _load(weight, at, inside) + WEIGHT_OFFSET if WEIGHT == "row" else fixed
+        place = group, column, at, inside
+        scale = 1.0
+        if weight is not None:
+            scale = _parameter(weight, held_weight, WEIGHT, HOLDS, place, COLUMNS) + WEIGHT_OFFSET
 
         if IS_ROTATED:
             d_y = _hadamard(d_y)
-        y = normal * scale + (_load(bias, at, inside) if BIAS == "row" else shift)
+        y = normal * scale + _parameter(bias, held_bias, BIAS, HOLDS, place, COLUMNS)
         if gate is not None:
             raw_gate = _load(gate, at, inside)
             opening = activate(raw_gate, GATING)
@@ -173,10 +180,13 @@ def backward(
             if offset is not None:
                 d_value += given_offset + given_slope * centered
         else:
-            along = normal * (tl.sum(d_normal * normal, 1, keep_dims=True) / COLUMNS)
+            along = tl.sum(d_normal * normal, 1, keep_dims=True) / COLUMNS
             if IS_CENTERED:
-                along += tl.sum(d_normal, 1, keep_dims=True) / COLUMNS
-            d_value = (d_normal - along) * factor
+                d_normal -= tl.sum(d_normal, 1, keep_dims=True) / COLUMNS
+                if not HOLDS:  # With two sums, a wide row would not fit into the registers.
+                    again = tl.load(x + at, inside, 0.0, eviction_policy="evict_first")
+                    normal = (again.to(tl.float32) - row_mean) * factor
+            d_value = (d_normal - normal * along) * factor
         if d_sum is not None:
             d_value += _load(d_sum, at, inside)
         _store(d_x, at, d_value, inside)
@@ -205,6 +215,7 @@ def moments(
     PARTS: tl.constexpr,
     STEPS: tl.constexpr,
     STAGES: tl.constexpr,
+    HOLDS: tl.constexpr,
 ):
     """Each column's count, mean and variance over this program's rows.
 
@@ -251,14 +262,26 @@ def _tile(group, index, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILE:
 
 
 @triton.jit
-def _fixed(pointer, SPAN: tl.constexpr, ABSENT: tl.constexpr, group, column, COLUMNS: tl.constexpr):
+def _held(pointer, SPAN: tl.constexpr, group, column, COLUMNS: tl.constexpr):
     """An operand that is the same in all the rows of a group."""
     if pointer is None or SPAN == "row":
-        return ABSENT
+        return 0.0
     elif SPAN == "group":
         return _load(pointer, group * COLUMNS + column, column < COLUMNS)
     else:
         return _load(pointer, column, column < COLUMNS)
+
+
+@triton.jit
+def _parameter(
+    pointer, held, SPAN: tl.constexpr, HOLDS: tl.constexpr, place, COLUMNS: tl.constexpr
+):
+    """Reading it again for each tile frees the registers that would hold it."""
+    group, column, at, inside = place
+    if SPAN == "row":
+        return _load(pointer, at, inside)
+    else:
+        return held if HOLDS else _held(pointer, SPAN, group, column, COLUMNS)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive import apply
-from cudnn_jax._primitive.declaration import Arrays, Op, Pass, Request
+from cudnn_jax._primitive.declaration import Arrays, Op, Pass, Request, primal
 from cudnn_jax.ops._norms import definition, triton
 from cudnn_jax.ops._norms.definition import Options
 
@@ -49,11 +49,15 @@ def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
         return apply.stage(rescale, "backward", operands, _local(options), request.wanting(*wanted))
 
     summands = [name for name in request.wanted if name in ("d_x", "d_pre_add")]
-    others = [name for name in request.wanted if name not in summands]
-    if not summands:
-        return run(operands, options, *others)
+    given = [name for name in request.wanted if name.startswith("d_given")]
+    others = [name for name in request.wanted if name not in summands + given]
     if "given_mean" in arrays:
-        gradients = run(operands | d_sum, options, "d_x", *others)
+        wanted = ["d_x"] * bool(summands) + ["d_mean", "d_inverse"] * bool(given)
+        gradients = run(operands | d_sum, options, *wanted, *others)
+        if given:
+            gradients["d_given_mean"], gradients["d_given_variance"] = _d_moments(arrays, gradients)
+    elif not summands:
+        return run(operands, options, *others)
     else:
         gradients = run(operands, options, "d_mean", "d_inverse", *others)
         operands |= _through_statistics(arrays, gradients, options)
@@ -63,17 +67,22 @@ def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
             del operands["skip"]
             options = dataclasses.replace(options, activation="identity")
         gradients |= run(operands | d_sum, options, "d_x")
-    return gradients | {n: gradients["d_x"].astype(arrays[n[2:]].dtype) for n in summands}
+    return gradients | {n: gradients["d_x"].astype(arrays[primal(n)].dtype) for n in summands}
 
 
 def _through_statistics(arrays: Arrays, gradients: Arrays, options: Options) -> Arrays:
     """The cotangent that `x` gets from its statistics, as `offset + slope * (x - mean)`."""
     count = math.prod(arrays["x"].shape[axis] for axis in options.axes)
-    d_mean, d_inverse = (
-        definition.over_peers(gradients[name] + arrays.get(name, 0), options) / count
-        for name in ("d_mean", "d_inverse")
+    d_mean, d_variance = (
+        definition.over_peers(each, options) / count for each in _d_moments(arrays, gradients)
     )
-    return {"offset": d_mean, "slope": -d_inverse * arrays["inverse"] ** 3}
+    return {"offset": d_mean, "slope": 2 * d_variance}
+
+
+def _d_moments(arrays: Arrays, gradients: Arrays) -> tuple[jax.Array, jax.Array]:
+    """`saved` has cotangents too if the backward function is differentiated."""
+    d_mean, d_inverse = (gradients[n] + arrays.get(n, 0) for n in ("d_mean", "d_inverse"))
+    return d_mean, -0.5 * d_inverse * arrays["inverse"] ** 3
 
 
 def _local(options: Options) -> Options:

@@ -1,7 +1,7 @@
 """The norms on our kernels: each pass is one launch, and a small sum where it has parts."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,14 +28,28 @@ class Configuration(NamedTuple):
     residents: int = 0
     """Programs on each processor, which share the tiles. With 0, each tile has a program."""
     stages: int = 1
+    holds: bool = True
+    """Whether the weight and the bias are read once, before anything else."""
 
 
 C = Configuration
-# The first is the best of an H100 over most widths.
-_ROWS_FORWARD = [C(2048, 16), C(4096, 32), C(4096, 16, 2, 3)]
-_ROWS_BACKWARD = [C(4096, 16, 2, 3), C(2048, 16, 4, 3), C(4096, 32, 2, 1)]
-_COLUMNS_MAP = [C(4096, 32), C(2048, 16, 8, 3)]
-_COLUMNS_SUM = [C(2048, 8, 4, 3), C(2048, 16, 4, 3)]
+Table = Mapping[int, Sequence[Configuration]]
+# For tiles up to each width. The first is an H100's best, and one needs little shared memory.
+_ROWS_FORWARD: Table = {
+    2048: [C(4096, 32), C(2048, 32), C(4096, 16)],
+    4096: [C(4096, 16), C(4096, 32, 4, 2), C(4096, 32, holds=False)],
+    8192: [C(8192, 32), C(8192, 32, 2, 3), C(8192, 32, holds=False)],
+    16384: [C(16384, 32, 1, 3), C(16384, 32, holds=False)],
+    WIDEST_ROW: [C(WIDEST_ROW, 32, holds=False)],
+}
+_ROWS_BACKWARD: Table = {
+    2048: [C(2048, 16, 4, 3), C(2048, 16, 4), C(4096, 16, 1, 4)],
+    4096: [C(4096, 16, 1, 4), C(4096, 8, 1, 4), C(4096, 16, 2)],
+    8192: [C(8192, 16, 1, 3), C(8192, 32, 1, 3), C(8192, 16, 1, holds=False)],
+    WIDEST_ROW: [C(16384, 32, 1, holds=False), C(16384, 32, 1), C(16384, 32, 1, 2)],
+}
+_COLUMNS_MAP: Table = {_WIDEST_BLOCK: [C(2048, 16), C(4096, 16)]}
+_COLUMNS_SUM: Table = {_WIDEST_BLOCK: [C(2048, 16, 4, 3), C(4096, 16, 2, 3), C(1024, 8, 4, 4)]}
 
 
 def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
@@ -56,7 +70,6 @@ def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
         {name: tiling.pack(x) for name, x in arrays.items()},
         lambda _: writes,
         _COLUMNS_MAP if is_given else _ROWS_FORWARD,
-        is_given,
         EPSILON=options.epsilon,
         **_constants(arrays, options, tiling, is_given),
     )
@@ -100,11 +113,9 @@ def backward(arrays: Arrays, options: Options, request: Request, *, is_given: bo
             if name not in same
         }
 
-    configurations = _ROWS_BACKWARD if not is_given else _COLUMNS_SUM if sums else _COLUMNS_MAP
+    table = _ROWS_BACKWARD if not is_given else _COLUMNS_SUM if sums else _COLUMNS_MAP
     constants = _constants(arrays, options, tiling, is_given)
-    written = _launch(
-        "backward", request, tiling, reads, writes, configurations, is_given, **constants
-    )
+    written = _launch("backward", request, tiling, reads, writes, table, **constants)
     gradients = {
         name: tiling.unpack(x.sum(1, keepdims=True) if name in sums else x, wanted[name].shape)
         for name, x in written.items()
@@ -126,7 +137,7 @@ def moments(arrays: Arrays, options: Options, request: Request) -> Arrays:
         return written
 
     reads = {name: tiling.pack(x) for name, x in arrays.items()}
-    written = _launch("moments", request, tiling, reads, writes, _COLUMNS_SUM, True)
+    written = _launch("moments", request, tiling, reads, writes, _COLUMNS_SUM)
     results = {"sum": tiling.unpack(written["sum"], tiling.shape)} if "sum" in written else {}
     shares = written["count"] / rows
     merged = definition.pooled(
@@ -166,21 +177,18 @@ def _launch(
     tiling: Tiling,
     reads: Arrays,
     writes: Callable[[int], Mapping[str, Any]],
-    configurations: Iterable[Configuration],
-    may_cut_rows: bool,
+    table: Table,
     **constants: Any,
 ) -> Arrays:
     """`writes` gives the results' types for a number of parts."""
     groups, rows, columns = tiling.sizes
-    width = min(kernels.power_of_two(columns), _WIDEST_BLOCK if may_cut_rows else WIDEST_ROW)
+    width = min(kernels.power_of_two(columns), max(table))
     strips = groups * kernels.blocks(columns, width)
 
     def step(configuration: Configuration) -> Any:
-        elements, per_thread, residents, stages = configuration
+        elements, per_thread, residents, stages, holds = configuration
         height = min(max(elements // width, 1), kernels.power_of_two(rows))
         tiles = kernels.blocks(rows, height)
-        # A wider tile takes the registers of several.
-        residents = residents and max(residents * elements // max(width, elements), 1)
         programs = max(residents * kernels.PROCESSORS // strips, 1) if residents else tiles
         steps = kernels.blocks(tiles, programs)
         parts = kernels.blocks(tiles, steps)
@@ -196,7 +204,9 @@ def _launch(
             PARTS=parts,
             STEPS=steps,
             STAGES=min(stages, steps),
+            HOLDS=holds,
             **constants,
         )
 
+    configurations = next(each for widest, each in table.items() if width <= widest)
     return request.launch(kernels.one_of(map(step, configurations)), reads)

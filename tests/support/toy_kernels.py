@@ -1,0 +1,13 @@
+"""Kernels that try what the runtime offers, and that no op needs yet."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def scale(x, out, ROWS: tl.constexpr, BLOCK: tl.constexpr, FACTOR: tl.constexpr):
+    """Through tensor descriptors, which need scratch memory."""
+    source = tl.make_tensor_descriptor(x, [ROWS, 64], [64, 1], [BLOCK, 64])
+    target = tl.make_tensor_descriptor(out, [ROWS, 64], [64, 1], [BLOCK, 64])
+    corner = [tl.program_id(0) * BLOCK, 0]
+    target.store(corner, source.load(corner) * FACTOR)
