@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -94,13 +94,23 @@ def _run(call: Call, arrays: Arrays) -> Arrays:
         record(call, operands, "xla", {})
         results = sharding.define_on_any_mesh(call, *sharding.align(call, operands))
     elif call.op.is_staged:
-        (stages,) = call.passes.implementations.values()
-        request = Request(_launch_nothing, call.results, call.settings, call.op)
-        given = stages(call.named(sharding.align(call, operands)), call.options, request)
-        results = [given[name] for name in call.results]
+        results = _run_stages(call, sharding.align(call, operands))
     else:
         results = bind(call, operands)
     return dict(zip(call.results, results, strict=True))
+
+
+def _run_stages(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    (stages,) = call.passes.implementations.values()
+    request = Request(_launch_nothing, call.results, call.settings, call.op)
+    results = stages(call.named(operands), call.options, request)
+    if call.direction == "forward":
+        # As a primitive's, each output has to vary over all the lanes and shards that any input
+        # does. Otherwise each of them would add the whole of its cotangent. XLA drops this zero.
+        zero: Any = sum(jax.lax.stop_gradient(x[:0]).astype(jnp.float32).sum() for x in operands)
+        outputs = set(call.results) - call.op.statistics
+        results |= {name: results[name] + zero.astype(results[name].dtype) for name in outputs}
+    return [results[name] for name in call.results]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)

@@ -197,3 +197,13 @@ def test_lanes_with_weights_of_their_own_are_one_launch(kind):
         jax.vmap(functools.partial(case.ours, implementation=None)), lanes
     ):
         assert (choice.implementation, choice.operands["x"].shape[0]) == ("triton", 7)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_a_sum_that_lanes_share_gets_its_cotangent_once():
+    case = Case("batch", (5, 8), {"weight": (3, 8), "pre_add": None}, dtype="float32")
+    axes = ({"x": None, "weight": 0, "pre_add": None},)
+    actual, expected = (
+        with_gradients(jax.vmap(f, axes), case.inputs()) for f in (case.ours, case.reference)
+    )
+    assert_rounded(actual, expected)

@@ -38,10 +38,13 @@ BLOCKS = [
     Case("layer", (70,), {"weight": (70,)}),
     Case("layer", (9, 5000), {"weight": (5000,), "bias": (5000,)}),
     Case("rms", (5, 16384), {"weight": (16384,)}, dtype="float16"),
+    Case("layer", (3, 9000), {"weight": (9000,), "bias": (9000,)}),
+    Case("group", (2, 300, 120), {"weight": (2, 300, 1), "skip": None}, {"num_groups": 12}),
+    Case("group", (2, 4200, 8), {"weight": (2, 1, 8)}, {"num_groups": 2, "activation": "silu"}),
 ]
 
 
-@pytest.mark.parametrize(("number", "case"), enumerate(BLOCKS), ids=str)
+@pytest.mark.parametrize(("number", "case"), list(enumerate(BLOCKS)), ids=str)
 def test_blocks_of_models_and_odd_layouts(number, case):
     with configuration(number):
         assert_matches(case.ours, case.reference, case.inputs())

@@ -17,8 +17,8 @@ WIDEST = 32
 CONTINUES, PADDING, FROM_ZEROS = -1, -2, -3
 _MODULE = "cudnn_jax.ops._causal_conv1d.kernels"
 # The channels of a thread at a width of 4, warps, the tokens of a chunk, and loads in flight.
-_FORWARD = [(8, 2, 64, 4), (4, 4, 64, 4)]
-_BACKWARD = [(4, 2, 128, 4), (2, 4, 256, 4)]
+_FORWARD = [(4, 4, 16, 3), (8, 2, 16, 3), (4, 4, 64, 3)]
+_BACKWARD = [(4, 4, 256, 3), (4, 2, 256, 3), (4, 4, 128, 3)]
 _ENOUGH_WARPS = 8 * kernels.PROCESSORS
 _MOST_UNROLLED = 8
 

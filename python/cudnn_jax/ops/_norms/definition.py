@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from cudnn_jax._primitive.declaration import Arrays
-from cudnn_jax._primitive.sharding import vary_together
 from cudnn_jax.graph._kinds import ACTIVATIONS
 
 ROTATION_SIZE = 16
@@ -75,12 +74,10 @@ def _moments(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]
 
 def statistics(mean: jax.Array, variance: jax.Array, options: Options) -> Arrays:
     """From the moments of one channel on one device."""
-    local = mean
     if options.groups is not None or options.axis_names:
         mean, variance = pooled(mean, variance, functools.partial(over_peers, options=options))
-    # Each device saves a copy of its own, which has a cotangent of its own.
-    _, own, inverse = vary_together([local, mean, jax.lax.rsqrt(variance + options.epsilon)])
-    return {"mean": own, "inverse": inverse, "batch_mean": mean, "batch_variance": variance}
+    inverse = jax.lax.rsqrt(variance + options.epsilon)
+    return {"mean": mean, "inverse": inverse, "batch_mean": mean, "batch_variance": variance}
 
 
 def as_given(summands: Arrays, options: Options) -> Arrays:

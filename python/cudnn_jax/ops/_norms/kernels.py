@@ -1,8 +1,9 @@
-"""The norms' Triton kernels, on arrays of `[groups, ROWS, COLUMNS]`.
+"""The norms' Triton kernels, on arrays of `[GROUPS, ROWS, COLUMNS]`.
 
-A program takes `STEPS` tiles of one group. The statistics are those of a row, or are `GIVEN` for
-each column. An operand's span is "shared" (one row), "group" (a row for each) or "row" (all rows).
-A sum over rows is written as `[groups, PARTS, COLUMNS]`, so no kernel needs atomics.
+A program takes `STEPS` tiles from a strip of one group's columns, and `PARTS` programs share a
+strip. An operand's span is "shared" (one row), "group" (a row for each) or "row" (all rows).
+`STATISTICS` is "row" for those of each row, which a tile then holds whole, or the span of given
+ones. Each program writes its own part of a sum over rows, so no kernel needs atomics.
 """
 
 import triton
@@ -24,6 +25,7 @@ def forward(
     out,
     sum,
     amax,
+    GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TILE: tl.constexpr,
@@ -33,7 +35,7 @@ def forward(
     HOLDS: tl.constexpr,
     WEIGHT: tl.constexpr,
     BIAS: tl.constexpr,
-    GIVEN: tl.constexpr,
+    STATISTICS: tl.constexpr,
     IS_CENTERED: tl.constexpr,
     EPSILON: tl.constexpr,
     WEIGHT_OFFSET: tl.constexpr,
@@ -41,28 +43,27 @@ def forward(
     ACTIVATION: tl.constexpr,
     IS_ROTATED: tl.constexpr,
 ):
-    group, part, column = _program(COLUMNS, TILE, PARTS)
-    held_weight = _held(weight, WEIGHT, group, column, COLUMNS)
-    held_bias = _held(bias, BIAS, group, column, COLUMNS)
-    if GIVEN is not None:
-        given_mean = _held(mean, GIVEN, group, column, COLUMNS)
-        given_inverse = _held(inverse, GIVEN, group, column, COLUMNS)
+    strip, part = _program(GROUPS, COLUMNS, TILE, PARTS, STATISTICS != "row")
+    held_mean = _held(mean, STATISTICS, strip, COLUMNS)
+    held_inverse = _held(inverse, STATISTICS, strip, COLUMNS)
+    held_weight = _held(weight, WEIGHT, strip, COLUMNS)
+    held_bias = _held(bias, BIAS, strip, COLUMNS)
 
     for step in tl.range(STEPS, num_stages=STAGES):
-        row, has_row, at, inside = _tile(group, part + step * PARTS, column, ROWS, COLUMNS, TILE)
+        row, has_row, at, inside = _tile(strip, part + step * PARTS, ROWS, COLUMNS, TILE)
         value = _summed(x, pre_add, sum, at, inside)
-        if GIVEN is not None:
-            y = (value - given_mean) * given_inverse
-        else:
+        if STATISTICS == "row":
             if IS_CENTERED:
                 row_mean = tl.sum(value, 1, keep_dims=True) / COLUMNS
-                value = tl.where(column < COLUMNS, value - row_mean, 0.0)
+                value = tl.where(inside, value - row_mean, 0.0)
                 _store(mean, row, row_mean, has_row)
             row_inverse = tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / COLUMNS + EPSILON)
             _store(inverse, row, row_inverse, has_row)
             y = value * row_inverse
+        else:
+            y = (value - held_mean) * held_inverse
 
-        place = group, column, at, inside
+        place = strip, at, inside
         if weight is not None:
             y *= _parameter(weight, held_weight, WEIGHT, HOLDS, place, COLUMNS) + WEIGHT_OFFSET
         y += _parameter(bias, held_bias, BIAS, HOLDS, place, COLUMNS)
@@ -99,8 +100,8 @@ def backward(
     d_bias,
     d_gate,
     d_skip,
-    d_mean,
-    d_inverse,
+    sums,
+    GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TILE: tl.constexpr,
@@ -110,41 +111,41 @@ def backward(
     HOLDS: tl.constexpr,
     WEIGHT: tl.constexpr,
     BIAS: tl.constexpr,
-    GIVEN: tl.constexpr,
+    STATISTICS: tl.constexpr,
     IS_CENTERED: tl.constexpr,
     WEIGHT_OFFSET: tl.constexpr,
     GATING: tl.constexpr,
     ACTIVATION: tl.constexpr,
     IS_ROTATED: tl.constexpr,
+    SUMS: tl.constexpr,
 ):
-    """`x` is the forward pass's sum, if it had a `pre_add`."""
-    group, part, column = _program(COLUMNS, TILE, PARTS)
-    held_weight = _held(weight, WEIGHT, group, column, COLUMNS)
-    held_bias = _held(bias, BIAS, group, column, COLUMNS)
-    if GIVEN is not None:
-        given_mean = _held(mean, GIVEN, group, column, COLUMNS)
-        given_inverse = _held(inverse, GIVEN, group, column, COLUMNS)
-        given_offset = _held(offset, GIVEN, group, column, COLUMNS)
-        given_slope = _held(slope, GIVEN, group, column, COLUMNS)
+    """`x` is the forward pass's sum, if it had a `pre_add`.
+
+    `sums` is `[GROUPS, PARTS, len(SUMS), COLUMNS]`. `SUMS` picks from d_weight, d_bias, d_mean and
+    d_inverse by their places; Triton drops the work of the others.
+    """
+    strip, part = _program(GROUPS, COLUMNS, TILE, PARTS, offset is not None)
+    group, column, has_column = strip
+    held_weight = _held(weight, WEIGHT, strip, COLUMNS)
+    held_bias = _held(bias, BIAS, strip, COLUMNS)
+    held_mean = _held(mean, STATISTICS, strip, COLUMNS)
+    held_inverse = _held(inverse, STATISTICS, strip, COLUMNS)
+    held_offset = _held(offset, STATISTICS, strip, COLUMNS)
+    held_slope = _held(slope, STATISTICS, strip, COLUMNS)
     weight_sum = tl.zeros(TILE, tl.float32)
     bias_sum = tl.zeros(TILE, tl.float32)
     mean_sum = tl.zeros(TILE, tl.float32)
     inverse_sum = tl.zeros(TILE, tl.float32)
 
     for step in tl.range(STEPS, num_stages=STAGES):
-        row, has_row, at, inside = _tile(group, part + step * PARTS, column, ROWS, COLUMNS, TILE)
-        centered = _load(x, at, inside)
+        row, has_row, at, inside = _tile(strip, part + step * PARTS, ROWS, COLUMNS, TILE)
+        value = _load(x, at, inside)
         d_y = _load(d_out, at, inside)
-        if GIVEN is not None:
-            centered -= given_mean
-            factor = given_inverse
-        else:
-            if IS_CENTERED:
-                row_mean = _load(mean, row, has_row)
-                centered -= row_mean
-            factor = _load(inverse, row, has_row)
+        center = _load(mean, row, has_row) if STATISTICS == "row" and IS_CENTERED else held_mean
+        factor = _load(inverse, row, has_row) if STATISTICS == "row" else held_inverse
+        centered = value - center
         normal = centered * factor
-        place = group, column, at, inside
+        place = strip, at, inside
         scale = 1.0
         if weight is not None:
             scale = _parameter(weight, held_weight, WEIGHT, HOLDS, place, COLUMNS) + WEIGHT_OFFSET
@@ -152,53 +153,45 @@ def backward(
         if IS_ROTATED:
             d_y = _hadamard(d_y)
         y = normal * scale + _parameter(bias, held_bias, BIAS, HOLDS, place, COLUMNS)
-        if gate is not None:
-            raw_gate = _load(gate, at, inside)
-            opening = activate(raw_gate, GATING)
-        else:
-            opening = 1.0
+        raw_gate = 0.0 if gate is None else _load(gate, at, inside)
+        opening = 1.0 if gate is None else activate(raw_gate, GATING)
         if ACTIVATION != "identity":
-            z = y * opening + _load(skip, at, inside) if skip is not None else y * opening
+            z = y * opening if skip is None else y * opening + _load(skip, at, inside)
             d_y = pull_back(d_y, z, ACTIVATION)
         _store(d_skip, at, d_y, inside)
         if d_gate is not None:
             _store(d_gate, at, pull_back(d_y * y, raw_gate, GATING), inside)
         d_y *= opening
 
-        if WEIGHT == "row":
-            _store(d_weight, at, d_y * normal, inside)
-        if BIAS == "row":
-            _store(d_bias, at, d_y, inside)
+        _store(d_weight, at, d_y * normal, inside)
+        _store(d_bias, at, d_y, inside)
+        d_normal = d_y * scale
         weight_sum += d_y * normal
         bias_sum += d_y
+        mean_sum -= d_normal * factor
+        inverse_sum += d_normal * centered
 
-        d_normal = d_y * scale
-        if GIVEN is not None:
-            mean_sum -= d_normal * factor
-            inverse_sum += d_normal * centered
-            d_value = d_normal * factor
-            if offset is not None:
-                d_value += given_offset + given_slope * centered
-        else:
+        if STATISTICS == "row":
             along = tl.sum(d_normal * normal, 1, keep_dims=True) / COLUMNS
             if IS_CENTERED:
                 d_normal -= tl.sum(d_normal, 1, keep_dims=True) / COLUMNS
-                if not HOLDS:  # With two sums, a wide row would not fit into the registers.
+                if not HOLDS:  # Beside two sums, a wide row would not fit into the registers.
                     again = tl.load(x + at, inside, 0.0, eviction_policy="evict_first")
-                    normal = (again.to(tl.float32) - row_mean) * factor
+                    normal = (again.to(tl.float32) - center) * factor
             d_value = (d_normal - normal * along) * factor
+        else:
+            d_value = d_normal * factor
+            if offset is not None:
+                d_value += held_offset + held_slope * centered
         if d_sum is not None:
             d_value += _load(d_sum, at, inside)
         _store(d_x, at, d_value, inside)
         _store(d_pre_add, at, d_value, inside)
 
-    at_part = (group * PARTS + part) * COLUMNS + column
-    if WEIGHT != "row":
-        _store_sum(d_weight, at_part, weight_sum, column < COLUMNS)
-    if BIAS != "row":
-        _store_sum(d_bias, at_part, bias_sum, column < COLUMNS)
-    _store_sum(d_mean, at_part, mean_sum, column < COLUMNS)
-    _store_sum(d_inverse, at_part, inverse_sum, column < COLUMNS)
+    totals = weight_sum, bias_sum, mean_sum, inverse_sum
+    for i in tl.static_range(len(SUMS)):
+        at_part = ((group * PARTS + part) * len(SUMS) + i) * COLUMNS + column
+        _store(sums, at_part, tl.sum(totals[SUMS[i]], 0, keep_dims=True), has_column)
 
 
 @triton.jit
@@ -206,9 +199,8 @@ def moments(
     x,
     pre_add,
     sum,
-    count,
-    mean,
-    variance,
+    parts,
+    GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TILE: tl.constexpr,
@@ -217,59 +209,98 @@ def moments(
     STAGES: tl.constexpr,
     HOLDS: tl.constexpr,
 ):
-    """Each column's count, mean and variance over this program's rows.
+    """`parts` is `[GROUPS, PARTS, 3, COLUMNS]`: a count, mean and variance from each program.
 
     Every lane sums the distances from its own first value, so that a large mean cancels exactly.
     """
-    group, part, column = _program(COLUMNS, TILE, PARTS)
-    _, has_first, at_first, inside_first = _tile(group, part, column, ROWS, COLUMNS, TILE)
+    strip, part = _program(GROUPS, COLUMNS, TILE, PARTS, False)
+    group, column, has_column = strip
+    _, has_first, at_first, inside_first = _tile(strip, part, ROWS, COLUMNS, TILE)
     pivot = _summed(x, pre_add, sum, at_first, inside_first)
     seen = has_first.to(tl.float32)
     total = tl.zeros(TILE, tl.float32)
     squares = tl.zeros(TILE, tl.float32)
     for step in tl.range(1, STEPS, num_stages=STAGES):
-        _, has_row, at, inside = _tile(group, part + step * PARTS, column, ROWS, COLUMNS, TILE)
+        _, has_row, at, inside = _tile(strip, part + step * PARTS, ROWS, COLUMNS, TILE)
         distance = tl.where(has_row, _summed(x, pre_add, sum, at, inside) - pivot, 0.0)
         seen += has_row.to(tl.float32)
         total += distance
         squares += distance * distance
 
     shift = total / tl.maximum(seen, 1.0)
-    rows = tl.sum(seen, 0, keep_dims=True)
-    center = tl.sum(pivot * seen + total, 0, keep_dims=True) / rows
-    apart = pivot - center + shift
-    spread = tl.sum(squares - total * shift + seen * apart * apart, 0, keep_dims=True) / rows
-    at_part = (group * PARTS + part) * COLUMNS + column
-    _store(count, at_part, rows, column < COLUMNS)
-    _store(mean, at_part, center, column < COLUMNS)
-    _store(variance, at_part, tl.where(spread < 0, 0.0, spread), column < COLUMNS)
+    count = tl.sum(seen, 0, keep_dims=True)
+    mean = tl.sum(pivot * seen + total, 0, keep_dims=True) / count
+    apart = pivot - mean + shift
+    variance = tl.sum(squares - total * shift + seen * apart * apart, 0, keep_dims=True) / count
+    at_part = (group * PARTS + part) * 3 * COLUMNS + column
+    _store(parts, at_part, count, has_column)
+    _store(parts, at_part + COLUMNS, mean, has_column)
+    _store(parts, at_part + 2 * COLUMNS, tl.where(variance < 0, 0.0, variance), has_column)
 
 
 @triton.jit
-def _program(COLUMNS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr):
+def merge(
+    parts,
+    moments,
+    GROUPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TILE: tl.constexpr,
+    PARTS: tl.constexpr,
+):
+    """`moments` is `[GROUPS, COLUMNS, 2]`. XLA would take four launches."""
+    strip, _ = _program(GROUPS, COLUMNS, TILE, 1, False)
+    group, column, has_column = strip
+    part = tl.arange(0, TILE[0])[:, None]
+    at, inside = (group * PARTS + part) * 3 * COLUMNS + column, (part < PARTS) & has_column
+    shares = _load(parts, at, inside) / ROWS
+    first = _load(parts, (group * PARTS * 3 + 1) * COLUMNS + column, has_column)
+    means = tl.where(inside, _load(parts, at + COLUMNS, inside) - first, 0.0)
+    mean = tl.sum(shares * means, 0, keep_dims=True)
+    spreads = _load(parts, at + 2 * COLUMNS, inside) + (means - mean) * (means - mean)
+    at_pair = (group * COLUMNS + column) * 2
+    _store(moments, at_pair, first + mean, has_column)
+    _store(moments, at_pair + 1, tl.sum(shares * spreads, 0, keep_dims=True), has_column)
+
+
+@triton.jit
+def _program(
+    GROUPS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TILE: tl.constexpr,
+    PARTS: tl.constexpr,
+    FOLLOWS_A_SUM: tl.constexpr,
+):
+    """Its strip, as a group, columns and which of them exist; and its part of the rows."""
     BLOCKS: tl.constexpr = (COLUMNS + TILE[1] - 1) // TILE[1]
-    program = tl.program_id(0)
-    column = program % BLOCKS * TILE[1] + tl.arange(0, TILE[1])[None, :]
-    return (program // BLOCKS // PARTS).to(tl.int64), program // BLOCKS % PARTS, column
+    column = tl.program_id(0) % BLOCKS * TILE[1] + tl.arange(0, TILE[1])[None, :]
+    rest = tl.program_id(0) // BLOCKS
+    if FOLLOWS_A_SUM:  # That left the last rows of every group in the cache, so they come first.
+        group, part = rest % GROUPS, PARTS - 1 - rest // GROUPS
+    else:
+        group, part = rest // PARTS, rest % PARTS
+    return (group.to(tl.int64), column, column < COLUMNS), part
 
 
 @triton.jit
-def _tile(group, index, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr):
+def _tile(strip, index, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr):
     """Its rows in the whole array, which of them exist, and the same of its elements."""
+    group, column, has_column = strip
     within = index.to(tl.int64) * TILE[0] + tl.arange(0, TILE[0])[:, None]
     row = group * ROWS + within
-    return row, within < ROWS, row * COLUMNS + column, (within < ROWS) & (column < COLUMNS)
+    return row, within < ROWS, row * COLUMNS + column, (within < ROWS) & has_column
 
 
 @triton.jit
-def _held(pointer, SPAN: tl.constexpr, group, column, COLUMNS: tl.constexpr):
+def _held(pointer, SPAN: tl.constexpr, strip, COLUMNS: tl.constexpr):
     """An operand that is the same in all the rows of a group."""
+    group, column, has_column = strip
     if pointer is None or SPAN == "row":
         return 0.0
     elif SPAN == "group":
-        return _load(pointer, group * COLUMNS + column, column < COLUMNS)
+        return _load(pointer, group * COLUMNS + column, has_column)
     else:
-        return _load(pointer, column, column < COLUMNS)
+        return _load(pointer, column, has_column)
 
 
 @triton.jit
@@ -277,11 +308,11 @@ def _parameter(
     pointer, held, SPAN: tl.constexpr, HOLDS: tl.constexpr, place, COLUMNS: tl.constexpr
 ):
     """Reading it again for each tile frees the registers that would hold it."""
-    group, column, at, inside = place
+    strip, at, inside = place
     if SPAN == "row":
         return _load(pointer, at, inside)
     else:
-        return held if HOLDS else _held(pointer, SPAN, group, column, COLUMNS)
+        return held if HOLDS else _held(pointer, SPAN, strip, COLUMNS)
 
 
 @triton.jit
@@ -317,9 +348,3 @@ def _load(pointer, at, inside):
 def _store(pointer, at, value, inside):
     if pointer is not None:
         tl.store(pointer + at, value.to(pointer.dtype.element_ty), inside)
-
-
-@triton.jit
-def _store_sum(pointer, at, tile, inside):
-    if pointer is not None:
-        tl.store(pointer + at, tl.sum(tile, 0, keep_dims=True), inside)

@@ -9,7 +9,7 @@ from typing import Any
 from cudnn_jax._primitive.declaration import Op, Pass
 from cudnn_jax.ops._norms import cudnn, definition, stages, triton
 
-_TRITON = triton.forward, functools.partial(triton.backward, is_given=False)
+_TRITON = triton.forward, triton.backward
 _CUDNN = cudnn.forward, cudnn.backward
 _KERNELS: dict[str, dict[str, Any]] = {
     "layer_norm": {"triton": _TRITON, "cudnn": _CUDNN},

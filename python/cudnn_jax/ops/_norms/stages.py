@@ -116,7 +116,7 @@ def _declare(whole: Op) -> tuple[Op, Op]:
         forward=Pass(definition.rescale, {"triton": triton.forward}),
         backward=Pass(
             definition.rescale_backward,
-            {"triton": functools.partial(triton.backward, is_given=True)},
+            {"triton": triton.backward},
         ),
     )
     return moments, rescale

@@ -12,7 +12,7 @@ from cudnn_jax._runtime.step import Step, Unsupported
 from cudnn_jax.ops._pool.definition import Options
 
 # A tile's elements, and its warps.
-_CONFIGURATIONS = [(1024, 4), (2048, 4), (2048, 8)]
+_CONFIGURATIONS = [(1024, 4), (1024, 2), (2048, 8)]
 _WIDEST_BLOCK = 256
 _MOST_UNROLLED = 27
 _MOST_PIXELS = 2**31 - 2**16
