@@ -6,6 +6,7 @@ from typing import Any
 
 from benchmarks.harness import OURS, ROUNDS, SECONDS_PER_TURN
 from benchmarks.planning import NEW_SHAPES
+from cudnn_jax._primitive.tuning import clock
 
 RESULTS = Path(__file__).with_name("results.json")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
@@ -30,7 +31,7 @@ M x K x N. Times are in microseconds.
 ## Lowering
 
 Milliseconds to lower a function under `fuse`, with its plan, in a process that has loaded cuDNN.
-"Cold" has empty caches, the driver's included.
+"Cold" has empty caches, the driver's included. Python's garbage is collected before each timing.
 
 {planning}
 
@@ -41,9 +42,7 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
 - **`sdpa/chain`.** The calls replay as one CUDA graph, so the GPU's time per launch is the limit.
   `jax.nn`'s cuDNN path is limited by the host instead, so its time varies widely with the CPU.
   At this size XLA's own kernels beat both.
-- **Short fusions.** The measuring host needs about 70 microseconds to dispatch a call. That limits
-  the forward rows near it, and the shortest with a backward pass, so these show little of the
-  kernels. Where both sides run on XLA, a difference is the noise of the timing.
+- **Fusions that run on XLA.** Both sides are then the same code, and a difference is noise.
 
 Softcap, ALiBi and score functions add arithmetic for every logit, which the forward pass feels
 most. Nearly all of softcap's cost is the `tanh` itself.
@@ -57,19 +56,23 @@ Each candidate is compiled with `jax.jit` and run on random data. Its output and
 agree with the first peer that runs; a peer that does not is marked, and is not compared with. The
 candidates then take {rounds} turns each, in shuffled order, in one process. A turn is about {turn}
 ms of back-to-back calls, and the tables give the median. Runs on separate machines differ, so
-compare only within a row. "Level" means within {level:.0%}.
+compare only within a row. "Level" means within {level:.0%}. A row marked "looped" is so short that
+the host's dispatch would limit it, so each candidate is called {repeats} times in one program.
 
 "Of limit" is the least time that the row's arithmetic or memory traffic allows, over ours. The
 limits are measured at the start of a run; the last gave {flops:.0f} TFLOP/s for a large product,
-and {bytes:.2f} TB/s for a copy. A row that only reads can pass the copy's rate.
+and {bytes:.2f} TB/s for a copy. A row that only reads can pass the copy's rate. Each array counts
+once, except that batch, instance and group norms must read their inputs twice. The share of a
+backward pass alone comes from the difference between the two tables.
 
 A baseline is our own call without the row's option, timed in the same turns. Where no peer has the
 option, "plain JAX" is `implementation="xla"`. In a fusion's row it is the same formula written with
-`jax.lax` and `jax.nn`. Ours is then tuned, and "Runs on" gives the winner of each op or piece.
+`jax.lax` and `jax.nn`, and for norms and pooling it is Flax's layers, whose variance takes one
+pass. Ours is then tuned, and "Runs on" gives the winner of each op or piece.
 The rows `resnet50/*` are the distinct convolutions of ResNet-50 v1.5.
 
 FlashAttention-3 is `flash-attn3-jax` 0.2.3. FlexAttention is PyTorch's, compiled, with its block
-mask made beforehand. Each is timed if it is installed.
+mask made beforehand. Other PyTorch peers run eagerly, channels last. Each is timed if it is installed.
 """
 
 
@@ -140,6 +143,7 @@ def render(results: dict[str, Any]) -> str:
         rounds=ROUNDS,
         turn=round(SECONDS_PER_TURN * 1000),
         level=LEVEL,
+        repeats=clock.REPEATS,
         flops=results["limits"]["flops"] / 1e12,
         bytes=results["limits"]["bytes"] / 1e12,
     )
