@@ -72,7 +72,8 @@ pass. Ours is then tuned, and "Runs on" gives the winner of each op or piece.
 The rows `resnet50/*` are the distinct convolutions of ResNet-50 v1.5.
 
 FlashAttention-3 is `flash-attn3-jax` 0.2.3. FlexAttention is PyTorch's, compiled, with its block
-mask made beforehand. Other PyTorch peers run eagerly, channels last. Each is timed if it is installed.
+mask made beforehand. Other PyTorch peers run eagerly, channels last. Each is timed
+if it is installed.
 """
 
 

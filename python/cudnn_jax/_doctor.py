@@ -160,7 +160,8 @@ def _examine_op(name: str, *, is_emulated: bool) -> list[str]:
         if not has_backward:
             return [call(*inputs)]
         out, pull_back = jax.vjp(call, *inputs)
-        return out, *pull_back(jnp.cos(jnp.arange(out.size)).reshape(out.shape).astype(out.dtype))
+        d_out = jnp.round(16 * jnp.cos(jnp.arange(out.size))) / 16  # Exact in every dtype.
+        return out, *pull_back(d_out.reshape(out.shape).astype(out.dtype))
 
     try:
         actual = jax.device_get(run(kernel, *inputs))

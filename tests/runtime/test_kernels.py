@@ -13,6 +13,7 @@ from cudnn_jax import ops
 from cudnn_jax._primitive import apply, tuning
 from cudnn_jax._primitive.declaration import Op, Pass
 from cudnn_jax._runtime import kernels
+from cudnn_jax._runtime.step import Unsupported
 from tests.support import machine
 from tests.support.compare import assert_same, normal
 from tests.support.own_kernels import with_gradients
@@ -69,6 +70,11 @@ def test_a_cache_that_cannot_be_written_only_costs_time(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cache"))
     assert kernels.compiled(step(), 80).kernel.compiled["binary"]
+
+
+def test_a_failure_of_the_compiler_is_a_refusal():
+    with pytest.raises(Unsupported, match="Triton fails to compile"):
+        kernels.compiled(step(block=24), 90)
 
 
 def test_a_misspelt_argument_is_not_taken_for_an_absent_one():

@@ -40,3 +40,12 @@ def allows_tensor_cores(precision: Frozen, dtype: str) -> bool:
     return precision == own_algorithm[dtype] or (
         precision == Precision.HIGHEST and dtype != "float32"
     )
+
+
+def wide_dtype(x: jax.Array) -> str:
+    """At least float32, whatever JAX's rules of promotion are set to."""
+    return "float64" if x.dtype.name == "float64" else "float32"
+
+
+def wide(x: jax.Array) -> jax.Array:
+    return x.astype(wide_dtype(x))

@@ -151,7 +151,10 @@ def compiled(step: Step, capability: int) -> Step:
     source = triton.compiler.ASTSource(function, signature, constants, aligned)
     with _compiling:
         target = GPUTarget("cuda", capability, _WARP_SIZE)
-        binary = triton.compile(source, target, {"num_warps": kernel.warps})
+        try:
+            binary = triton.compile(source, target, {"num_warps": kernel.warps})
+        except (RuntimeError, triton.TritonError) as error:
+            raise Unsupported(f"Triton fails to compile {kernel.function}: {error}") from error
     x, y, z = kernel.grid
     description = {
         "name": binary.metadata.name,

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from cudnn_jax._primitive.precision import wide
 from cudnn_jax.graph import _windows
 from cudnn_jax.graph._windows import Geometry
 
@@ -72,12 +73,8 @@ def _reduction(reduce: Kind) -> Kind:
     return kind
 
 
-def _wide(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
 def _norm2(x: jax.Array, **options: Any) -> jax.Array:
-    return jnp.sqrt(jnp.square(_wide(x)).sum(**options)).astype(jnp.result_type(x, 1.0))
+    return jnp.sqrt(jnp.square(wide(x)).sum(**options)).astype(jnp.result_type(x, 1.0))
 
 
 REDUCTIONS: dict[str, Kind] = {
@@ -132,7 +129,7 @@ def pooling(x: jax.Array, *, window: Any, strides: Any, padding: Any) -> _window
 
 def _avg_pool(x: jax.Array, **geometry: Any) -> jax.Array:
     windows = pooling(x, **geometry)
-    total = windows.reduce(_wide(x), 0.0, jax.lax.add)
+    total = windows.reduce(wide(x), 0.0, jax.lax.add)
     return (total / math.prod(windows.window)).astype(x.dtype)
 
 

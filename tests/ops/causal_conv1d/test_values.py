@@ -225,3 +225,27 @@ def test_kernels_compile(seed):
 
 def test_the_update_compiles():
     assert_compiles(functools.partial(update, state_indices=[1, 0]), X[:, 0], X, np.ones((4, 3)))
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize(("width", "length"), machine.sampled([(4, 1), (4, 3), (2, 8), (8, 4)], 4))
+def test_a_few_tokens_after_a_state(width, length, is_packed):
+    """The loop is then unrolled whole, and Triton's compiler fails on a load in a dead branch."""
+    ids = np.zeros((2, length), int)
+    state = normal(2, (2, *[1] * is_packed, width - 1, 512))
+    inputs = {"x": normal(0, (2, length, 512)), "weight": normal(1, (width, 512))}
+    inputs["initial_state"] = state
+
+    def ours(inputs):
+        return convolve(**inputs, segment_ids=ids if is_packed else None, implementation="triton")
+
+    assert_compiles(functools.partial(with_gradients, ours), inputs)
+    with machine.kernels():
+        assert_matches(ours, lambda inputs: reference(inputs, ids, 1, None)[0], inputs)
+
+
+def test_a_wide_id_does_not_wrap_around_to_a_state():
+    with jax.enable_x64():
+        options = {"segment_ids": np.full((2, 5), 2**32), "num_segments": 1}
+        result = convolve(X, X[0], **options, return_final_state=True, implementation="xla")
+    assert not result.final_state.any()

@@ -207,3 +207,10 @@ def test_a_sum_that_lanes_share_gets_its_cotangent_once():
         with_gradients(jax.vmap(f, axes), case.inputs()) for f in (case.ours, case.reference)
     )
     assert_rounded(actual, expected)
+
+
+def test_a_run_of_an_amax_may_cross_shards():
+    with emulated_devices() as devices:
+        expected = ops.rmsnorm_rht_amax_forward_jax(x := normal(0, (6, 16)))
+        with jax.set_mesh(make_mesh(devices, (2, 1), AxisType.Explicit)):
+            assert_same(ops.rmsnorm_rht_amax_forward_jax(jax.device_put(x, P("x"))), expected)

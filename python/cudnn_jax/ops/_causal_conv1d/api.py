@@ -69,7 +69,7 @@ def causal_conv1d_forward_jax(
       activation: a name from `jax.nn`, or "gelu_exact".
       initial_state: `[B, W - 1, D]`, of the dtype of `x`: the tokens before the first, oldest
         first. They are zeros by default. With `segment_ids` it is `[B, S, W - 1, D]`, one for
-        each of the ids 0 to `S - 1`.
+        each of the ids 0 to `S - 1`. Other ids have no states, so ids from 1 to n need n + 1.
       return_final_state: also return the last `W - 1` tokens, shaped as `initial_state`.
       segment_ids: `[B, T]`. A sequence is a run of equal ids, and no tap leaves it.
       padding_segment_id: tokens with this id give zeros.

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._primitive.precision import wide
 from cudnn_jax.graph._kinds import ACTIVATIONS
 from cudnn_jax.ops._causal_conv1d.sequences import Sequences, pick, shifted
 
@@ -37,7 +38,7 @@ def forward(arrays: Arrays, options: Options) -> Arrays:
         out = jnp.where(packed.is_padding[..., None], 0, _mix(taps, arrays, options))
     else:
         empty = jnp.zeros((x.shape[0], packed.reach, x.shape[2]), x.dtype)
-        history = jnp.concatenate([_wide(arrays.get("initial_state", empty)), _wide(x)], 1)
+        history = jnp.concatenate([wide(arrays.get("initial_state", empty)), wide(x)], 1)
         out = _mix(
             [history[:, i : i + x.shape[1]] for i in range(packed.reach + 1)], arrays, options
         )
@@ -77,19 +78,15 @@ def _packed_tap(x: jax.Array, lag: int, packed: Sequences, arrays: Arrays) -> ja
     if "initial_state" in arrays and lag:
         batch, count, reach, channels = arrays["initial_state"].shape
         entry = packed.slots * reach + reach - lag + packed.positions
-        flat = _wide(arrays["initial_state"]).reshape(batch, count * reach, channels)
+        flat = wide(arrays["initial_state"]).reshape(batch, count * reach, channels)
         before = pick(flat, jnp.where(packed.slots < 0, -1, entry))
-    return jnp.where((packed.positions >= lag)[..., None], shifted(_wide(x), lag), before)
+    return jnp.where((packed.positions >= lag)[..., None], shifted(wide(x), lag), before)
 
 
 def _mix(taps: Any, arrays: Arrays, options: Options) -> jax.Array:
     def per_channel(x: jax.Array) -> jax.Array:
-        return jnp.expand_dims(_wide(x), range(taps[0].ndim - 1))
+        return jnp.expand_dims(wide(x), range(taps[0].ndim - 1))
 
-    z: Any = sum(_wide(x) * per_channel(w) for x, w in zip(taps, arrays["weight"], strict=True))
+    z: Any = sum(wide(x) * per_channel(w) for x, w in zip(taps, arrays["weight"], strict=True))
     z += per_channel(arrays["bias"]) if "bias" in arrays else 0
     return ACTIVATIONS[options.activation](z)
-
-
-def _wide(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))

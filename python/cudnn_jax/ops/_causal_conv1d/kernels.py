@@ -2,7 +2,7 @@
 
 A program walks along a chunk of tokens with the last `WIDTH` of them in registers, so it reads each
 once. `marks` says of each token that it continues a sequence, is padding, or begins one: from
-zeros, or from the state with that number.
+zeros, or from the state before that number.
 """
 
 import triton
@@ -196,21 +196,24 @@ def _advance(
     is_inside = (token >= 0) & (token < LENGTH)
     at = (row * LENGTH + token) * CHANNELS + channel
     newest = tl.load(x + at, exists & is_inside, 0.0).to(tl.float32)
+    mark = CONTINUES
     if marks is not None:
         mark = tl.load(marks + row * LENGTH + token, is_inside, PADDING)
         newest = tl.where(mark == PADDING, 0.0, newest)
-    else:
-        mark = tl.where(token == 0, 0, CONTINUES)
-    if marks is not None or state is not None:  # noqa: SIM102, since the first is known to Triton.
         if mark != CONTINUES:
+            has_state = exists & (mark > 0) & (mark <= STATES)
             fresh = (window[0],)
             for i in tl.static_range(REACH):
                 if state is None:
                     fresh += (tl.zeros_like(newest),)
                 else:
-                    entry = ((row * STATES + mark) * REACH + i) * CHANNELS + channel
-                    fresh += (tl.load(state + entry, exists & (mark >= 0), 0.0).to(tl.float32),)
+                    entry = ((row * STATES + mark - 1) * REACH + i) * CHANNELS + channel
+                    fresh += (tl.load(state + entry, has_state, 0.0).to(tl.float32),)
             window = fresh
+    elif state is not None:
+        entry = ((row + 1) * REACH + token) * CHANNELS + channel
+        earlier = tl.load(state + entry, exists & (token < 0), 0.0).to(tl.float32)
+        newest = tl.where(token < 0, earlier, newest)
     return window[1:] + (newest,), mark  # noqa: RUF005
 
 

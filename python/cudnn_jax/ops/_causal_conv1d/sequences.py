@@ -61,9 +61,13 @@ class Sequences:
     @functools.cached_property
     def slots(self) -> jax.Array:
         """For a token whose window begins before its sequence, the state that it sees, or -1."""
+        is_first_run = pick(self.first, self._state_ids) == self.tokens - self.positions
+        return jnp.where(is_first_run, self._state_ids, -1)
+
+    @functools.cached_property
+    def _state_ids(self) -> jax.Array:
         has_state = (self.ids >= 0) & (self.ids < self.states) & ~self.is_padding
-        is_first_run = pick(self.first, self.ids) == self.tokens - self.positions
-        return jnp.where(has_state & is_first_run, self.ids, -1)
+        return jnp.where(has_state, self.ids, -1).astype(jnp.int32)
 
     def heads(self) -> jax.Array:
         """The tokens that see each initial state, `[B, S, reach]`, or -1."""
@@ -90,4 +94,4 @@ class Sequences:
             scatter = getattr(jnp.full(self.states, none, jnp.int32).at[ids], kind)
             return scatter(tokens, mode="drop", wrap_negative_indices=False)
 
-        return jax.vmap(one_row)(jnp.where(self.is_padding, -1, self.ids), self.tokens)
+        return jax.vmap(one_row)(self._state_ids, self.tokens)

@@ -14,7 +14,7 @@ from cudnn_jax.ops._causal_conv1d.definition import Options
 from cudnn_jax.ops._causal_conv1d.sequences import pick
 
 WIDEST = 32
-CONTINUES, PADDING, FROM_ZEROS = -1, -2, -3
+CONTINUES, PADDING, FROM_ZEROS = 0, -1, -2
 _MODULE = "cudnn_jax.ops._causal_conv1d.kernels"
 # The channels of a thread at a width of 4, warps, the tokens of a chunk, and loads in flight.
 _FORWARD = [(4, 4, 16, 3), (8, 2, 16, 3), (4, 4, 64, 3)]
@@ -99,7 +99,7 @@ def _launch(
     if "segment_ids" in arrays:
         packed = definition.sequences(arrays, options)
         slots = packed.slots if "state" in reads else -1
-        begins = jnp.where(slots < 0, FROM_ZEROS, slots)
+        begins = jnp.where(slots < 0, FROM_ZEROS, slots + 1)
         marks = jnp.where(
             packed.is_padding, PADDING, jnp.where(packed.continues, CONTINUES, begins)
         )

@@ -71,7 +71,7 @@ def layer_norm_forward_jax(
     Args:
       x: of any rank.
       weight: broadcasts to `x`, as does `bias`. So it may vary by sample, `[B, 1, D]`, or by token.
-        It needs the rank of `x` if the last axis is not among `axes`.
+        It needs the rank of `x` if `axes` put the channels elsewhere than last.
       axes: over which the statistics are taken.
       zero_centered_weight: multiply by `1 + weight`.
       pre_add: of the shape of `x`, as are `gate` and `skip`. Their dtypes may differ from its.
@@ -349,7 +349,8 @@ def _updated(call: Bound, outputs: Arrays, options: dict[str, Any]) -> Arrays:
     for name, new in zip(("running_mean", "running_variance"), batch, strict=True):
         old = jnp.asarray(options[name])
         mixed = momentum * old.astype(new.dtype) + (1 - momentum) * new.reshape(old.shape)
-        updated[name] = jax.lax.stop_gradient(mixed.astype(old.dtype))
+        is_empty = outputs["out"].size == 0  # Its NaN would stay for ever.
+        updated[name] = jax.lax.stop_gradient(old if is_empty else mixed.astype(old.dtype))
     return updated
 
 

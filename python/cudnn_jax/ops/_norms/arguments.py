@@ -10,10 +10,11 @@ from jax.typing import ArrayLike, DTypeLike
 from cudnn_jax._primitive import config
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.errors import UnsupportedError
+from cudnn_jax._primitive.precision import wide_dtype
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import Bound
 from cudnn_jax.ops._norms import op
-from cudnn_jax.ops._norms.definition import Options, as_given, wide
+from cudnn_jax.ops._norms.definition import Options, as_given
 
 Axes = int | Sequence[int]
 _PER_ROW = ("layer_norm", "rms_norm", "rmsnorm_rht_amax")
@@ -55,8 +56,9 @@ def parse(
     x = check.real("x", x)
     reduced = _axes(name, axes, x)
     inputs = {"x": x, **{n: _like(n, each, x) for n, each in _given(pre_add, gate, skip)}}
+    has_channels_last = (x.ndim - 1 in reduced) == (name in _PER_ROW)
     for label, parameter in (("weight", weight), ("bias", bias)):
-        inputs[label] = _parameter(label, parameter, x, reduced if name in _PER_ROW else None)
+        inputs[label] = _parameter(label, parameter, x, has_channels_last)
     offset = float(check.flag("zero_centered_weight", zero_centered_weight))
     gating = check.activation("gate_activation", gate_activation)
     fields = _OWN_OPTIONS.get(name, _nothing)(x, reduced, **own)
@@ -133,14 +135,16 @@ def _like(name: str, given: Any, x: jax.Array) -> Any:
     return check.exactly(name, given, x.shape, given.dtype, "x")
 
 
-def _parameter(name: str, given: Any, x: jax.Array, axes: tuple[int, ...] | None) -> Any:
-    rank = None if given is None else check.array(name, given).ndim
-    if rank and rank < x.ndim and axes is not None and x.ndim - 1 not in axes:
+def _parameter(name: str, given: Any, x: jax.Array, has_channels_last: bool) -> Any:
+    if given is None:
+        return None
+    given = check.array(name, given)
+    if not has_channels_last and 0 < given.ndim < x.ndim and given.shape[-1] != 1:
         raise ValueError(
-            f"{name} must have the rank of x, {x.ndim}, since the last axis is not normalized, "
-            f"got rank {rank}"
+            f"{name} must have the rank of x, {x.ndim}, since with these axes the last does not "
+            f"hold the channels; got shape {given.shape}"
         )
-    return check.term(name, given, x.shape, "x")
+    return check.term(name, given.astype(wide_dtype(x)) if given.weak_type else given, x.shape, "x")
 
 
 def _nothing(x: jax.Array, axes: tuple[int, ...], **unknown: Any) -> dict[str, Any]:
@@ -182,7 +186,8 @@ def _batch(
                 raise ValueError(f"running_{name} must be given with {needs}")
             each = check.real(f"running_{name}", each)
             each = check.exactly(f"running_{name}", each, shape, each.dtype, "x without its axes")
-            inputs[f"given_{name}"] = jnp.expand_dims(wide(jax.lax.stop_gradient(each)), axes)
+            each = jax.lax.stop_gradient(each).astype(wide_dtype(x))
+            inputs[f"given_{name}"] = jnp.expand_dims(each, axes)
     names = () if axis_name is None else _as_tuple(axis_name)
     if not all(isinstance(each, Hashable) for each in names):
         raise TypeError(f"axis_name must be a name or a tuple of names, got {axis_name!r}")

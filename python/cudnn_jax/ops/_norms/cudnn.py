@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Request, primal
+from cudnn_jax._primitive.precision import wide
 from cudnn_jax._runtime.step import FLOATS, Attribute, Node, Step, Tensor, Unsupported
 from cudnn_jax.ops._norms import definition
 from cudnn_jax.ops._norms.definition import Options
@@ -28,7 +29,7 @@ def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
 
     y = norm.tiling.unpack(written.pop("out"), norm.tiling.shape)
     if not norm.is_fused:
-        y = definition.finish(definition.wide(y), arrays, options)
+        y = definition.finish(wide(y), arrays, options)
     kept = [1 if axis in options.axes else size for axis, size in enumerate(y.shape)]
     results |= {name: each.reshape(kept) for name, each in written.items()}
     return results | {"out": y.astype(options.out_dtype)}

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._primitive.precision import wide
 from cudnn_jax.graph._kinds import ACTIVATIONS
 
 ROTATION_SIZE = 16
@@ -31,12 +32,11 @@ class Options:
     is_rotated: bool = False
 
 
-def wide(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
 def summed(arrays: Arrays) -> Arrays:
-    return {"sum": arrays["x"] + arrays["pre_add"]} if "pre_add" in arrays else {}
+    if "pre_add" not in arrays:
+        return {}
+    x, other = arrays["x"], arrays["pre_add"]
+    return {"sum": x + other if x.dtype == other.dtype else wide(x) + wide(other)}
 
 
 def normalized_input(arrays: Arrays) -> jax.Array:

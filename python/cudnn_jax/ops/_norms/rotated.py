@@ -56,9 +56,7 @@ def rmsnorm_rht_amax_forward_jax(
     """
     call, run = _parse(x, weight, epsilon=epsilon, rows_per_cta=rows_per_cta)
     outputs, saved = call.forward(implementation, checkpoint_name, return_residual, ["amax"])
-    *lead, rows, _ = outputs["amax"].shape
-    amax = largest_magnitude(outputs["amax"].reshape(*lead, rows // run, run))
-    out = RotatedOutput(outputs["out"], amax)
+    out = RotatedOutput(outputs["out"], _over_runs(outputs["amax"], run))
     return (out, saved) if return_residual else out
 
 
@@ -83,6 +81,15 @@ def rmsnorm_rht_amax_backward_jax(
     return NormGradients(**call.backward(d_out, out, saved, implementation))
 
 
+def _over_runs(amax: jax.Array, run: int) -> jax.Array:
+    *lead, rows, _ = amax.shape
+    sharding = jax.typeof(amax).sharding
+    if sharding.mesh.explicit_axes and sharding.shard_shape(amax.shape)[-2] % run:
+        spec = jax.sharding.PartitionSpec(*sharding.spec[: len(lead)])
+        amax = jax.sharding.reshard(amax, sharding.update(spec=spec))
+    return largest_magnitude(amax.reshape(*lead, rows // run, run))
+
+
 def _parse(
     x: Any, weight: Any, *, epsilon: Any = 1e-5, rows_per_cta: Any = None
 ) -> tuple[Bound, int]:
@@ -91,6 +98,8 @@ def _parse(
         raise ValueError(f"x must be [..., M, N] with N a multiple of 16, got shape {x.shape}")
     rows = x.shape[-2]
     if rows_per_cta is None:
+        if jax.export.is_symbolic_dim(rows):
+            raise ValueError("rows_per_cta must be given, since the number of rows is symbolic")
         fitting = (run for run in (8, 4) if rows % run == 0 and rows // run >= _ENOUGH_RUNS)
         rows_per_cta = next(fitting, 1 if rows % 2 else 2)
     if rows % check.integer("rows_per_cta", rows_per_cta, 1):

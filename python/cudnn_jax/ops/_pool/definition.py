@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._primitive.precision import wide
 from cudnn_jax.graph._windows import Pooling
 
 
@@ -18,12 +19,11 @@ class Options(NamedTuple):
 
 def average(arrays: Arrays, options: Options) -> Arrays:
     x, windows = arrays["x"], options.windows
-    wide = jnp.promote_types(x.dtype, jnp.float32)
-    total = windows.reduce(x.astype(wide), 0.0, jax.lax.add)
+    total = windows.reduce(wide(x), 0.0, jax.lax.add)
     count: Any = math.prod(windows.window)
     if not options.counts_padding:
         batch = [1] * (x.ndim - len(windows.window) - 1)
-        ones = jnp.ones((*batch, *windows.space(x.shape), 1), wide)
+        ones = jnp.ones((*batch, *windows.space(x.shape), 1), total.dtype)
         count = windows.reduce(ones, 0.0, jax.lax.add)
     return {"out": (total / count).astype(x.dtype)}
 
