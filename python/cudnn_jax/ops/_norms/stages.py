@@ -31,7 +31,8 @@ def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
             moments, "forward", summands, only_axes, request.wanting("moments", *sums)
         )
         mean, variance = jnp.unstack(results["moments"], axis=-1)
-        results |= definition.statistics(mean, variance, options)
+        # If XLA rescales, it would otherwise compute these again for every element.
+        results |= jax.lax.optimization_barrier(definition.statistics(mean, variance, options))
         operands["x"], sums = results.get("sum", operands["x"]), []
     operands |= {"mean": results["mean"], "inverse": results["inverse"]}
     request = request.wanting("out", *sums)
@@ -114,9 +115,6 @@ def _declare(whole: Op) -> tuple[Op, Op]:
         outputs={"out": dims, "sum": dims},
         broadcasts=frozenset({"weight", "bias"}),
         forward=Pass(definition.rescale, {"triton": triton.forward}),
-        backward=Pass(
-            definition.rescale_backward,
-            {"triton": triton.backward},
-        ),
+        backward=Pass(definition.rescale_backward, {"triton": triton.backward}),
     )
     return moments, rescale
