@@ -10,7 +10,7 @@ import numpy as np
 from cudnn_jax import ops
 from tests.support import machine
 from tests.support.compare import assert_as_good_as, normal
-from tests.support.score_mods import SCORE_MODS
+from tests.support.score_mods import BEYOND_CUDNN, SCORE_MODS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Case:
     score_mod: str | None = None
     dropout: float = 0.0
     max_logit: bool = False
+    positions: str | None = None
+    """Stored ones: "wrapped" as in a ring buffer, "permuted", or "keys" for the keys alone."""
 
     def __str__(self):
         changed = {k: v for k, v in vars(self).items() if v != getattr(Case, k)}
@@ -84,14 +86,32 @@ class Case:
             options["alibi_slopes"] = slopes / 8
         if self.dropout:
             options |= {"dropout_rate": self.dropout, "dropout_key": np.array([0, 9], np.uint32)}
+        if self.positions is not None:
+            options |= self._stored_positions()
         static = {
             "causal_alignment": "bottom_right" if self.bottom_right else None,
             "max_segments": self.max_segments,
             "softcap": self.softcap,
-            "score_mod": self.score_mod and SCORE_MODS[self.score_mod],
+            "score_mod": self.score_mod and (SCORE_MODS | BEYOND_CUDNN)[self.score_mod],
             "return_max_logit": self.max_logit,
         }
         return options | {name: x for name, x in static.items() if x}
+
+    def _stored_positions(self):
+        rng = np.random.default_rng(9)
+        if self.positions == "wrapped":  # The last row's cache is not full yet.
+            ends = np.linspace(5 * self.keys + 77, self.keys // 2, self.batch, dtype=int)[:, None]
+            keys = ends - 1 - (ends - 1 - np.arange(self.keys)) % self.keys
+            queries = ends - self.queries + np.arange(self.queries)
+        else:
+            queries, keys = (
+                rng.permuted(np.tile(np.arange(size), (self.batch, 1)), axis=1)
+                for size in (self.queries, self.keys)
+            )
+        stored = {"key_positions": keys} | (
+            {"query_positions": queries} if self.positions != "keys" else {}
+        )
+        return {name: x.astype(np.int32) for name, x in stored.items()}
 
     def with_nan_padding(self, inputs):
         queries, keys = token_ids(self.logits_shape(), self.options())
@@ -117,11 +137,12 @@ def nan_past(lengths, x):
 def token_ids(shape, options):
     """The segment of each query and of each key. Padding is -1."""
     batch, _, queries, keys = shape
-    for size, segments, lengths in (
-        (queries, "query_segment_ids", "query_seq_lengths"),
-        (keys, "key_segment_ids", "key_value_seq_lengths"),
+    for size, side, lengths in (
+        (queries, "query", "query_seq_lengths"),
+        (keys, "key", "key_value_seq_lengths"),
     ):
-        ids = np.array(options.get(segments, np.zeros((batch, size), int)))
+        ids = np.array(options.get(f"{side}_segment_ids", np.zeros((batch, size), int)))
+        ids[options.get(f"{side}_positions", 0 * ids) < 0] = -1
         ids[np.arange(size) >= options.get(lengths, np.full(batch, size))[:, None]] = -1
         yield ids
 
@@ -134,6 +155,7 @@ def positions(shape, options):
             queries, keys = np.flatnonzero(ids == segment), np.flatnonzero(key_ids[b] == segment)
             first = len(keys) - len(queries) if "causal_alignment" in options else 0
             rows[b, queries], columns[b, keys] = first + np.arange(len(queries)), range(len(keys))
+    rows, columns = options.get("query_positions", rows), options.get("key_positions", columns)
     return rows[:, None, :, None], columns[:, None, None, :]
 
 
@@ -192,11 +214,19 @@ def with_gradients(attend, inputs, cotangents):
     return {"out": out, "lse": lse, "max_logit": largest, **gradients}
 
 
+def public(inputs, options, **others):
+    """Calls the op that takes these options."""
+    function = ops.sdpa_forward_jax
+    if "intervals" in options:
+        function = ops.flex_attention_forward_jax
+    if "block_indices" in options:
+        function = ops.block_sparse_attention_forward_jax
+    return function(**inputs, **options | others)
+
+
 def ours(inputs, options, cotangents, through_lse, implementation):
     def attend(inputs):
-        out, lse = ops.sdpa_forward_jax(
-            **inputs, **options, implementation=implementation, return_residual=True
-        )
+        out, lse = public(inputs, options, implementation=implementation, return_residual=True)
         others = {"lse": lse}
         if options.get("return_max_logit"):
             out, others["max_logit"] = out.out, out.max_logit
@@ -248,18 +278,20 @@ def expected_results(inputs, options, cotangents, seen=None, factors=1):
 
 def _run_in_dirty_memory(function, inputs, options, *others):
     """`function(inputs, options, *others)`, with the options that are arrays traced."""
-    arrays = {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
+    arrays = {
+        name: x for name, x in options.items() if isinstance(x, np.ndarray | ops.KeyIntervals)
+    }
     run = jax.jit(lambda inputs, arrays, *others: function(inputs, options | arrays, *others))
     compiled = run.lower(inputs, arrays, *others).compile()
     machine.fill_free_memory_with_nan()
     return jax.device_get(compiled(inputs, arrays, *others))
 
 
-def assert_output_matches(inputs, options, *, oracle_inputs):
+def assert_output_matches(inputs, options, *, oracle_inputs, implementation="cudnn"):
     options = options | {"return_max_logit": False}
 
     def attend(inputs, options):
-        return ops.sdpa_forward_jax(**inputs, **options, implementation="cudnn")
+        return public(inputs, options, implementation=implementation)
 
     seen, plain, exact = expected_results(oracle_inputs, options, cotangents_for(inputs))
     out = _run_in_dirty_memory(attend, inputs, options)
@@ -276,7 +308,7 @@ def assert_matches(
     factors = 1
     if rate := options.get("dropout_rate"):
         plain_options = options | {"return_max_logit": False, "implementation": implementation}
-        attend = jax.jit(lambda inputs: ops.sdpa_forward_jax(**inputs, **plain_options))
+        attend = jax.jit(lambda inputs: public(inputs, plain_options))
         factors = dropout_mask(attend, inputs) / np.float32(1 - rate)
     seen, plain, exact = expected_results(
         oracle_inputs or inputs, options, cotangents, seen, factors

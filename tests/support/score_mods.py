@@ -55,3 +55,41 @@ SCORE_MODS = {
     "positions_only": lambda s, b, h, i, j: (j % 4).astype("float32"),
     "custom_rule": lambda s, b, h, i, j: 3 * _straight_through(s),
 }
+
+
+TABLE = np.random.default_rng(0).normal(size=(4, 32)).astype(np.float32)
+LABELS = np.random.default_rng(1).integers(0, 3, (2, 300)).astype(np.int8)
+POINTS = np.random.default_rng(2).normal(size=(300, 3)).astype(np.float32)
+
+
+def bucket(distance):
+    """T5's: one for each short distance, and wider ones further away."""
+    far = 8 + jnp.log(jnp.maximum(abs(distance), 8) / 7.99) * 2.5
+    return jnp.where(
+        abs(distance) < 8, abs(distance), jnp.minimum(far.astype("int32"), 15)
+    ) + 16 * (distance < 0)
+
+
+def _read(x, *indices):
+    return jnp.asarray(x)[indices]
+
+
+# What cuDNN refuses. They take up to 2 sequences of 300 tokens, and 4 heads.
+BEYOND_CUDNN = {
+    "buckets": lambda s, b, h, i, j: s + _read(TABLE, h, bucket(i - j)),
+    "labels": lambda s, b, h, i, j: jnp.where(
+        _read(LABELS, b, i) == _read(LABELS, b, j), s, -jnp.inf
+    ),
+    "twice_indexed": lambda s, b, h, i, j: (
+        s * _read(TABLE, _read(LABELS, b, i), _read(LABELS, b, j))
+    ),
+    "distances": lambda s, b, h, i, j: (
+        s - jnp.square(_read(POINTS, i) - _read(POINTS, j)).sum(-1) / 4
+    ),
+    "out_of_range": lambda s, b, h, i, j: s + _read(TABLE[0], (i - j) * 3) + _read(TABLE[1], -j),
+    "filled": lambda s, b, h, i, j: s + jnp.take(TABLE[2], i - j, mode="fill", fill_value=-1.0),
+    "halves": lambda s, b, h, i, j: (
+        s + _read(TABLE.astype(jnp.bfloat16), h, j % 32) * _read(LABELS > 0, b, i)
+    ),
+    "powers": lambda s, b, h, i, j: (1 + s * s) ** jnp.tanh(s / 4) + (j % 3 - 1.0) ** (i % 3.0),
+}

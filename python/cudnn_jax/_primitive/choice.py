@@ -63,7 +63,8 @@ def _choose(call: Call, on_gpu: bool, *operands: jax.Array) -> Sequence[jax.Arra
     decision = tuning.decide(call, operands) if on_gpu and not is_trivial else tuning.UNDECIDED
     is_outrun = decision.implementation == "xla" and call.settings.implementation is None
     refusals: dict[str, str] = {}
-    for name in _candidates(call, decision.implementation):
+    preferred = call.op.prefers(call.named(operands)) if call.op.prefers else ""
+    for name in _candidates(call, decision.implementation or preferred):
         if not has_kernels:
             refusals[name] = "it needs an NVIDIA GPU, or cudnn_jax.testing.emulate()"
         elif is_trivial:

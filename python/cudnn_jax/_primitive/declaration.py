@@ -73,6 +73,8 @@ class Op:
     seeds: frozenset[str] = frozenset()
     """Inputs from which a kernel draws numbers that depend on how it is launched. Both passes of
     such a call get the same implementation and the same shards, and vmap's lanes stay apart."""
+    prefers: Callable[[Mapping[str, Any]], str] | None = None
+    """Names the implementation to try first, given the types of a shard's inputs."""
     is_tuned: bool = False
     """Whether the definition is as good a candidate as any, so that a timing has to choose."""
     prefers_kernels: bool = False

@@ -17,6 +17,8 @@ from cudnn_jax._runtime.step import Step
 
 _interpreted = functools.cache(interpreter.InterpretedFunction)
 _convert_float = interpreter._convert_float
+_create_dot = interpreter.InterpreterBuilder.create_dot
+_patch_lang_tensor = interpreter._patch_lang_tensor
 
 
 def run(step: Step, arrays: Mapping[str, np.ndarray]) -> None:
@@ -43,6 +45,8 @@ def _patched() -> Iterator[None]:
     with (
         mock.patch.object(interpreter, "_convert_float", _convert),
         mock.patch.object(triton.JITFunction, "__call__", call),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
+        mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
         contextlib.ExitStack() as stack,
     ):
         stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
@@ -56,3 +60,20 @@ def _convert(x: np.ndarray, source: Any, target: Any, rounding: Any) -> np.ndarr
     if source.is_bf16() and target.is_fp32():
         return x.view(ml_dtypes.bfloat16).astype(np.float32)
     return _convert_float(x, source, target, rounding)
+
+
+def _dot(builder: Any, a: Any, b: Any, *others: Any) -> Any:
+    """It would multiply the bits of bfloat16 as integers."""
+
+    def wide(x: Any) -> Any:
+        if not x.dtype.is_bf16():
+            return x
+        return interpreter.TensorHandle(_convert(x.data, x.dtype, tl.float32, None), tl.float32)
+
+    return _create_dot(builder, wide(a), wide(b), *others)
+
+
+def _patch_tensor(tensor: Any, scope: Any) -> None:
+    """A loop's bound is an array of one element, which NumPy 2.4 no longer takes for a number."""
+    _patch_lang_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())

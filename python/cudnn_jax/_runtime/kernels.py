@@ -7,17 +7,18 @@ import importlib
 import os
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from cudnn_jax._runtime.step import Attribute, Kernel, Step, Tensor, Unsupported
+from cudnn_jax._runtime.step import Kernel, Step, Tensor, Unsupported
 
 PROCESSORS = 132
 """An H100's. Grids that are sized by it work on any GPU."""
 
 TRITON_TYPES = {
+    "bool": "i8",
     "bfloat16": "bf16",
     "float16": "fp16",
     "float32": "fp32",
@@ -42,7 +43,7 @@ def step(
     *,
     warps: int = 4,
     aliases: Mapping[str, str] | None = None,
-    **constants: Attribute | None,
+    **constants: Hashable,
 ) -> Step:
     """A launch of "module:name". `reads` and `writes` hold anything with a shape and a dtype."""
     operands, results = (
@@ -98,6 +99,28 @@ def arguments(step: Step) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, {name: step.kernel.constants.get(name) for name in others}
 
 
+@dataclasses.dataclass(frozen=True)
+class _Record:
+    """A dataclass as a kernel's constant, with no field named "value".
+
+    Triton passes a field on to a function only if that is marked as a constant too.
+    """
+
+    record: Any
+
+    @classmethod
+    def around(cls, value: Any) -> Any:
+        return cls(value) if dataclasses.is_dataclass(value) else value
+
+    def __getattr__(self, name: str) -> Any:
+        import triton.language as tl
+
+        value = getattr(self.record, name)
+        if isinstance(value, tuple):
+            return tl.tuple([tl.constexpr(self.around(each)) for each in value])
+        return tl.constexpr(self.around(value))
+
+
 class _Compiling:
     """Holds Triton, with our settings, for as long as any thread compiles."""
 
@@ -148,6 +171,7 @@ def compiled(step: Step, capability: int) -> Step:
     signature = dict.fromkeys(function.arg_names, "constexpr")
     signature |= {name: f"*{TRITON_TYPES[t.dtype]}" for name, t in tensors.items()}
     aligned = {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name in tensors}
+    constants = {name: _Record.around(value) for name, value in constants.items()}
     source = triton.compiler.ASTSource(function, signature, constants, aligned)
     with _compiling:
         target = GPUTarget("cuda", capability, _WARP_SIZE)

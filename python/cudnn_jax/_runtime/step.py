@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ FLOATS = ("bfloat16", "float16", "float32")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 
 _ELEMENT_BYTES = {
+    "bool": 1,
     "int8": 1,
     "float8_e4m3fn": 1,
     "float8_e5m2": 1,
@@ -75,7 +76,7 @@ class Tensor:
         optional = {"start": self.start, "ragged": self.ragged}
         described = {
             "name": self.name,
-            "dtype": self.dtype,
+            "dtype": "int8" if self.dtype == "bool" else self.dtype,
             "dims": self.dims,
             "strides": self.strides,
         }
@@ -112,7 +113,8 @@ class Kernel:
 
     function: str
     """As "module:name". It gets the step's tensors by their names, and None for absent ones."""
-    constants: Mapping[str, Attribute | None]
+    constants: Mapping[str, Hashable]
+    """Each has a `repr` that tells it from any other, in every process."""
     grid: tuple[int, int, int]
     warps: int = 4
     compiled: Mapping[str, Any] | None = field(default=None, repr=False)

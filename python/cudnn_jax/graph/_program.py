@@ -85,6 +85,19 @@ class Program:
         types = tuple(jax.ShapeDtypeStruct((), t.dtype) for t in flat.types)
         return cls(types, tuple(flat.instructions), tuple(results))
 
+    def needed(self) -> set[Atom]:
+        """The atoms on which the outputs depend."""
+        needed = set(self.outputs)
+        for instruction in reversed(self.instructions):
+            if not needed.isdisjoint(instruction.outputs):
+                needed.update(instruction.inputs)
+        return needed
+
+    def types_of(self, instruction: Instruction) -> list[Any]:
+        """Of its inputs, and then of its outputs."""
+        atoms = instruction.inputs + instruction.outputs
+        return [x if isinstance(x, Constant) else self.types[x] for x in atoms]
+
     def __call__(self, *inputs: Any, shape: tuple[int, ...] | None = None) -> list[Any]:
         """With a `shape`, an elementwise program runs on arrays that have it."""
         values = list(inputs)

@@ -53,10 +53,7 @@ class Translator:
 
     def translate(self, program: Program, inputs: Sequence[Callable[[], Operand]]) -> list[Operand]:
         """Writes what the outputs need, and asks only for those inputs. Raises `Unsupported`."""
-        needed = set(program.outputs)
-        for instruction in reversed(program.instructions):
-            if not needed.isdisjoint(instruction.outputs):
-                needed.update(instruction.inputs)
+        needed = program.needed()
         values: dict[Atom, Operand] = {i: make() for i, make in enumerate(inputs) if i in needed}
 
         def read(atom: Atom) -> Operand:
@@ -64,10 +61,7 @@ class Translator:
 
         for instruction in program.instructions:
             if not needed.isdisjoint(instruction.outputs):
-                types = [
-                    x if isinstance(x, Constant) else program.types[x]
-                    for x in instruction.inputs + instruction.outputs
-                ]
+                types = program.types_of(instruction)
                 _check_shapes(instruction, types)
                 operands = [read(x) for x in instruction.inputs]
                 dtypes = [x.dtype.name for x in types]

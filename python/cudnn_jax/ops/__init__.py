@@ -1,6 +1,10 @@
 """The ops, named `<op>_<forward|backward>_jax`."""
 
 from cudnn_jax.ops import _graph_nodes
+from cudnn_jax.ops._block_sparse_attention import (
+    block_sparse_attention_backward_jax,
+    block_sparse_attention_forward_jax,
+)
 from cudnn_jax.ops._causal_conv1d.api import (
     causal_conv1d_backward_jax,
     causal_conv1d_forward_jax,
@@ -16,6 +20,11 @@ from cudnn_jax.ops._conv import (
     conv_transpose_backward_jax,
     conv_transpose_forward_jax,
 )
+from cudnn_jax.ops._flex_attention.api import (
+    flex_attention_backward_jax,
+    flex_attention_forward_jax,
+)
+from cudnn_jax.ops._flex_attention.intervals import KeyIntervals
 from cudnn_jax.ops._gemm_glu import gemm_glu_backward_jax, gemm_glu_forward_jax
 from cudnn_jax.ops._matmul import matmul_backward_jax, matmul_forward_jax
 from cudnn_jax.ops._norms.api import (
@@ -46,10 +55,13 @@ from cudnn_jax.ops._sdpa.api import sdpa_backward_jax, sdpa_forward_jax
 _graph_nodes.register()
 
 __all__ = [
+    "KeyIntervals",
     "avg_pool_backward_jax",
     "avg_pool_forward_jax",
     "batch_norm_backward_jax",
     "batch_norm_forward_jax",
+    "block_sparse_attention_backward_jax",
+    "block_sparse_attention_forward_jax",
     "causal_conv1d_backward_jax",
     "causal_conv1d_forward_jax",
     "causal_conv1d_update_forward_jax",
@@ -59,6 +71,8 @@ __all__ = [
     "conv_forward_jax",
     "conv_transpose_backward_jax",
     "conv_transpose_forward_jax",
+    "flex_attention_backward_jax",
+    "flex_attention_forward_jax",
     "gemm_glu_backward_jax",
     "gemm_glu_forward_jax",
     "group_norm_backward_jax",

@@ -54,9 +54,9 @@ def _value_and_slope(z, NAME: tl.constexpr):
         value = _tanh(z)
         return value, 1 - value * value
     elif NAME == "elu" or NAME == "celu":
-        return tl.where(z > 0, z, _expm1(z)), tl.where(z > 0, 1.0, tl.exp(z))
+        return tl.where(z > 0, z, expm1(z)), tl.where(z > 0, 1.0, tl.exp(z))
     elif NAME == "selu":
-        below = 1.7580993408473768 * _expm1(z), 1.7580993408473768 * tl.exp(z)
+        below = 1.7580993408473768 * expm1(z), 1.7580993408473768 * tl.exp(z)
         value = tl.where(z > 0, 1.0507009873554805 * z, below[0])
         return value, tl.where(z > 0, 1.0507009873554805, below[1])
     elif NAME == "softplus":
@@ -92,19 +92,23 @@ def _sigmoid(z):
 
 
 @triton.jit
-def _expm1(z):
+def expm1(z):
     series = z * (1 + z * (1 / 2 + z * (1 / 6 + z * (1 / 24 + z * (1 / 120 + z / 720)))))
     return tl.where(tl.abs(z) < 0.25, series, tl.exp(z) - 1)
 
 
 @triton.jit
 def _tanh(z):
-    below = _expm1(-2 * tl.abs(z))
+    below = expm1(-2 * tl.abs(z))
     return tl.where(z < 0, below, -below) / (2 + below)
 
 
 @triton.jit
+def log1p(z):
+    series = z * (1 - z * (1 / 2 - z * (1 / 3 - z * (1 / 4 - z / 5))))
+    return tl.where(tl.abs(z) < 0.05, series, tl.log(1 + z))
+
+
+@triton.jit
 def _softplus(z):
-    rest = tl.exp(-tl.abs(z))
-    series = rest * (1 - rest * (1 / 2 - rest * (1 / 3 - rest * (1 / 4 - rest / 5))))
-    return tl.where(z < 0, 0.0, z) + tl.where(rest < 0.05, series, tl.log(1 + rest))
+    return tl.where(z < 0, 0.0, z) + log1p(tl.exp(-tl.abs(z)))

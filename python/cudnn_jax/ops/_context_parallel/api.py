@@ -15,7 +15,7 @@ from cudnn_jax._primitive.sharding import as_gradient_of
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._context_parallel import arguments
 from cudnn_jax.ops._context_parallel.shards import DIFFERENTIABLE, Context
-from cudnn_jax.ops._sdpa.api import SdpaGradients
+from cudnn_jax.ops._sdpa.calls import SdpaGradients
 
 
 def context_parallel_sdpa_forward_jax(

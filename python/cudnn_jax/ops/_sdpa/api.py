@@ -1,44 +1,15 @@
 """Attention's public functions."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cudnn_jax._primitive import apply
 from cudnn_jax._primitive.config import Implementation
-from cudnn_jax._primitive.declaration import Arrays
-from cudnn_jax._primitive.sharding import as_gradient_of
-from cudnn_jax.ops import _arguments as check
-from cudnn_jax.ops._sdpa import arguments, fp8
+from cudnn_jax.ops._sdpa import arguments, calls
+from cudnn_jax.ops._sdpa.calls import SdpaGradients, SdpaOutput
 from cudnn_jax.ops._sdpa.op import SDPA
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class SdpaOutput:
-    """The result where statistics are asked for. They have no gradient, and are None otherwise."""
-
-    out: jax.Array
-    max_logit: jax.Array | None = None
-    amax: jax.Array | None = None
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class SdpaGradients:
-    """Each has the shape of its input, and is None where that input is absent."""
-
-    query: jax.Array
-    key: jax.Array
-    value: jax.Array
-    bias: jax.Array | None = None
-    sinks: jax.Array | None = None
-    amax: "SdpaGradients | None" = None
-    """With `return_amax`, the largest magnitude of each FP8 gradient, before its scale."""
 
 
 def sdpa_forward_jax(
@@ -58,6 +29,8 @@ def sdpa_forward_jax(
     key_segment_ids: ArrayLike | None = None,
     padding_segment_id: int = -1,
     max_segments: int | None = None,
+    query_positions: ArrayLike | None = None,
+    key_positions: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     softcap: float | None = None,
@@ -112,6 +85,9 @@ def sdpa_forward_jax(
       max_segments: a promise that no row has more segments, and that each segment's tokens are
         adjacent. It saves a wait for the host. On cuDNN, a row that breaks it has a NaN in
         every token.
+      query_positions: `[B, T]` integers that stand for `i` in causal masks, windows, ALiBi and
+        `score_mod`, in any order. One that is negative, or 2**30 or more, marks padding.
+      key_positions: `[B, S]` integers that stand for `j` in the same way.
       dropout_rate: the share of weights that are zeroed.
       dropout_key: a key from `jax.random.key`. Each implementation draws its own mask from it.
       softcap: bounds the scores to `(-softcap, softcap)`.
@@ -123,8 +99,8 @@ def sdpa_forward_jax(
         `stored * scale`: positive, and 1 by default.
         `out` has the dtype of `query`, and saturates.
       precision: of the matrix products, as in `jax.lax.dot_general`.
-      implementation: "cudnn" or "xla" gives that one or raises `UnsupportedError`. None follows
-        `cudnn_jax.config`, and by default picks the best that supports the call.
+      implementation: "cudnn", "triton" or "xla" gives that one or raises `UnsupportedError`.
+        None follows `cudnn_jax.config`, and by default picks the best that supports the call.
       return_residual: also return `lse`, which is differentiable.
       return_max_logit: also give each head's largest visible logit, `[N]`.
       return_amax: for FP8, also give the largest magnitude of `out`, before its scale.
@@ -150,6 +126,8 @@ def sdpa_forward_jax(
         key_segment_ids=key_segment_ids,
         padding_segment_id=padding_segment_id,
         max_segments=max_segments,
+        query_positions=query_positions,
+        key_positions=key_positions,
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
         softcap=softcap,
@@ -162,27 +140,9 @@ def sdpa_forward_jax(
         out_scale=out_scale,
         precision=precision,
     )
-    extras = {
-        "lse": check.flag("return_residual", return_residual),
-        "max_logit": check.flag("return_max_logit", return_max_logit),
-        "amax": check.flag("return_amax", return_amax),
-    }
-    arguments.require_fp8("return_amax", return_amax, call.inputs["query"])
-    outputs = apply.forward(
-        call.op,
-        call.inputs,
-        call.options,
-        implementation=implementation,
-        checkpoint_name=check.string("checkpoint_name", checkpoint_name),
-        extras=[name for name, is_wanted in extras.items() if is_wanted],
+    return calls.forward(
+        call, implementation, checkpoint_name, return_residual, return_max_logit, return_amax
     )
-    out: Any = call.as_given(outputs["out"])
-    if return_max_logit:
-        largest = jax.lax.stop_gradient(outputs["max_logit"]).max(0, initial=-jnp.inf)
-        out = SdpaOutput(out, largest, outputs.get("amax"))
-    elif return_amax:
-        out = SdpaOutput(out, amax=outputs["amax"])
-    return (out, call.as_given(outputs["lse"])) if return_residual else out
 
 
 def sdpa_backward_jax(
@@ -230,57 +190,12 @@ def sdpa_backward_jax(
       **options: those that the forward pass was given. With dropout, the implementation, the
         config and the sharding must be the forward pass's too, or the mask is another.
     """
-    for only_forward in ("return_max_logit", "checkpoint_name"):
-        options.pop(only_forward, None)
-    call = arguments.parse(query, key, value, bias, mask, **options)
-    d_out, out = (x.out if isinstance(x, SdpaOutput) else x for x in (d_out, out))
-    given = call.checked_outputs(d_out, out, saved, d_saved)
+    call = arguments.parse(query, key, value, bias, mask, **calls.for_backward(options))
     scales = {
         "query": d_query_scale,
         "key": d_key_scale,
         "value": d_value_scale,
         "out": d_out_scale,
     }
-    operands = call.inputs | given | _gradient_scales(call, scales)
-    arguments.require_fp8("return_amax", check.flag("return_amax", return_amax), operands["query"])
-    wanted = {*fp8.INPUTS, "bias", "sinks", *(["gradient_scales"] if return_amax else [])}
-    gradients = apply.backward(
-        call.op, operands, call.options, implementation=implementation, wanted=wanted
-    )
-
-    d_query = call.as_given(gradients["query"])
-    if call.query_factor is not None and not fp8.is_fp8(d_query):
-        d_query = as_gradient_of(jnp.asarray(query), arguments.scaled(d_query, call.query_factor))
-    sinks = options.get("sinks")
-    return SdpaGradients(
-        query=d_query,
-        key=call.as_given(gradients["key"]),
-        value=call.as_given(gradients["value"]),
-        bias=None if bias is None else gradients["bias"].reshape(jnp.shape(bias)),
-        sinks=None if sinks is None else _like(jnp.asarray(sinks), gradients["sinks"]),
-        amax=_amaxes(call, gradients["gradient_scales"]) if return_amax else None,
-    )
-
-
-def _amaxes(call: arguments.Arguments, found: jax.Array) -> SdpaGradients:
-    factor = 1 if call.query_factor is None else abs(call.query_factor)
-    return SdpaGradients(found[0] * factor, found[1], found[2])
-
-
-def _like(x: jax.Array, gradient: jax.Array) -> jax.Array:
-    return gradient.reshape(x.shape).astype(x.dtype)
-
-
-def _gradient_scales(call: arguments.Arguments, scales: dict[str, Any]) -> Arrays:
-    query = call.inputs["query"]
-    for name, x in scales.items():
-        arguments.require_fp8(f"d_{name}_scale", x is not None, query)
-    if not fp8.is_fp8(query):
-        return {}
-    chosen = fp8.gradient_scales(call.inputs)
-    for name, x in scales.items():
-        if x is not None:
-            chosen[name] = check.scalar(f"d_{name}_scale", x)
-    if call.query_factor is not None and scales["query"] is not None:
-        chosen["query"] /= call.query_factor  # It is part of the query's scale by now.
-    return {"gradient_scales": jnp.stack(list(chosen.values()))}
+    outputs, originals = (d_out, out, saved, d_saved), options | {"query": query, "bias": bias}
+    return calls.backward(call, outputs, originals, implementation, scales, return_amax)

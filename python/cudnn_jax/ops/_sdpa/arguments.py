@@ -13,28 +13,48 @@ from cudnn_jax._primitive.declaration import Arrays, Op
 from cudnn_jax._runtime.step import FP8
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._sdpa import dropout, fp8, positions
-from cudnn_jax.ops._sdpa.op import with_terms
+from cudnn_jax.ops._sdpa.op import SDPA, with_terms
 from cudnn_jax.ops._sdpa.options import Options
+from cudnn_jax.ops._sdpa.positions import POSITION_LIMIT
 from cudnn_jax.ops._sdpa.score_mod import trace
 
 _LOGITS = "[batch, heads, queries, keys]"
-_LONGEST = 2**30
+_SPARSE_OPTIONS = {
+    "scale",
+    "softcap",
+    "sinks",
+    "score_mod",
+    "dropout_rate",
+    "dropout_key",
+    "precision",
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    op: Op
     inputs: Arrays
     options: Options
     is_batched: bool
     query_factor: jax.Array | None
     """A traced scale that is in `inputs["query"]` already, since options are static."""
+    form: Op = SDPA
+
+    @property
+    def op(self) -> Op:
+        terms = self.options.score_mod.terms if self.options.score_mod else ()
+        return with_terms(self.form, *((name, self.inputs[name].ndim) for name in terms))
 
     def as_given(self, x: jax.Array) -> jax.Array:
         return x if self.is_batched else x[0]
 
     def as_declared(self, x: jax.Array) -> jax.Array:
         return x if self.is_batched else x[None]
+
+    def given(self, inputs: Arrays, **options: Any) -> "Arguments":
+        """With further inputs and options."""
+        return dataclasses.replace(
+            self, inputs=self.inputs | inputs, options=self.options.replace(**options)
+        )
 
     def checked_outputs(self, d_out: Any, out: Any, saved: Any, d_saved: Any) -> Arrays:
         """What the backward pass takes beside the inputs."""
@@ -70,6 +90,8 @@ def parse(
     key_segment_ids: Any = None,
     padding_segment_id: Any = -1,
     max_segments: Any = None,
+    query_positions: Any = None,
+    key_positions: Any = None,
     dropout_rate: Any = 0.0,
     dropout_key: Any = None,
     softcap: Any = None,
@@ -105,6 +127,15 @@ def parse(
     if key_value_seq_lengths is not None:
         inputs["key_lengths"] = _lengths("key_value_seq_lengths", key_value_seq_lengths, batch)
     inputs |= _segments(query_segment_ids, key_segment_ids, batch, queries, keys)
+    stored = {
+        name: _per_token(name, check.indices(name, x), batch, length)
+        for name, x, length in (
+            ("query_positions", query_positions, queries),
+            ("key_positions", key_positions, keys),
+        )
+        if x is not None
+    }
+    inputs |= stored
     for name, label, x in (("slopes", "alibi_slopes", alibi_slopes), ("sinks", "sinks", sinks)):
         if x is not None:
             inputs[name] = per_head(label, x, (batch, heads), "[batch, heads]", wide)
@@ -121,12 +152,17 @@ def parse(
 
     alignment = check.one_of("causal_alignment", causal_alignment, ("top_left", "bottom_right"))
     bottom_right = alignment == "bottom_right"
+    if bottom_right and stored:
+        raise ValueError(f'causal_alignment must be "top_left" with {next(iter(stored))}')
     before, after = window(local_window_size, is_causal)
+    reaches = (keys, queries) if bottom_right else (queries, keys)
+    if stored:
+        reaches = POSITION_LIMIT, POSITION_LIMIT
     static_scale, query_factor = split_scale(scale, head_dim)
     options = Options(
         static_scale,
-        limit(before, keys if bottom_right else queries),
-        limit(after, queries if bottom_right else keys),
+        limit(before, reaches[0]),
+        limit(after, reaches[1]),
         precisions.freeze(precision),
         bottom_right,
         softcap=None if softcap is None else check.positive("softcap", softcap),
@@ -141,8 +177,14 @@ def parse(
         inputs["query_scale"] *= query_factor.astype(jnp.float32)
     elif query_factor is not None:  # NaN in the padding would reach the scale's gradient.
         inputs["query"] = scaled(positions.without_padding(inputs, options)["query"], query_factor)
-    op = with_terms(*((name, x.ndim) for name, x in terms.items()))
-    return Arguments(op, inputs | terms, options, is_batched, query_factor)
+    return Arguments(inputs | terms, options, is_batched, query_factor)
+
+
+def parse_sparse(op: Op, query: Any, key: Any, value: Any, **options: Any) -> Arguments:
+    """The sparse forms have masks of their own, and no FP8."""
+    if unknown := options.keys() - _SPARSE_OPTIONS:
+        raise TypeError(f"{min(unknown)} is not an argument of this function")
+    return dataclasses.replace(parse(check.real("query", query), key, value, **options), form=op)
 
 
 def wide_dtype(query: jax.Array) -> jnp.dtype:
@@ -228,13 +270,17 @@ def _segments(query_ids: Any, key_ids: Any, batch: int, queries: int, keys: int)
     ):
         name = f"{side}_segment_ids"
         ids = check.integers(name, ids)
-        if ids.shape not in ((batch, length), (length,), (1, length)):
-            raise ValueError(
-                f"{name} must have shape [batch, length] = {(batch, length)}, got {ids.shape}"
-            )
         wide = jnp.int32 if ids.dtype.itemsize <= 4 else jnp.int64
-        segments[f"{side}_segments"] = jnp.broadcast_to(ids.astype(wide), (batch, length))
+        segments[f"{side}_segments"] = _per_token(name, ids.astype(wide), batch, length)
     return segments
+
+
+def _per_token(name: str, x: jax.Array, batch: int, length: int) -> jax.Array:
+    if x.shape not in ((batch, length), (length,), (1, length)):
+        raise ValueError(
+            f"{name} must have shape [batch, length] = {(batch, length)}, got {x.shape}"
+        )
+    return jnp.broadcast_to(x, (batch, length))
 
 
 def per_head(name: str, x: Any, shape: tuple[int, ...], layout: str, dtype: Any) -> jax.Array:
@@ -290,7 +336,7 @@ def _window(size: Any) -> tuple[int | None, int | None]:
             "local_window_size must be an int or a pair of ints (keys before, keys after), "
             f"known while tracing, got {size!r}"
         ) from None
-    return max(before, -_LONGEST), max(after, -_LONGEST)
+    return max(before, -POSITION_LIMIT), max(after, -POSITION_LIMIT)
 
 
 def limit(reach: int | None, length: int) -> int | None:

@@ -1,11 +1,36 @@
-"""Attention's declaration."""
+"""The declarations of attention, and of its sparse forms."""
 
 import dataclasses
 import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Op, Pass
+from cudnn_jax._primitive.launcher import is_symbolic
 from cudnn_jax.ops._sdpa import definition
-from cudnn_jax.ops._sdpa.cudnn import passes
+from cudnn_jax.ops._sdpa.cudnn import passes as cudnn
+from cudnn_jax.ops._sdpa.triton import passes as triton
+
+_SHORTEST_SKIPPED = 512  # Below it a mask has too few blocks to pay for their plan.
+
+
+def _prefers(arrays: Mapping[str, Any]) -> str:
+    """cuDNN takes one bias and computes every tile under it, so masks are best left to ours."""
+    shapes = [arrays[name].shape for name in ("mask", "bias") if name in arrays]
+    batch, queries, keys = *arrays["query"].shape[:2], arrays["key"].shape[1]
+    if not shapes or is_symbolic([arrays["query"], arrays["key"]]):
+        return "cudnn"
+    if "query_segments" in arrays:
+        shapes.append((batch, 1, queries, keys))
+    elif "mask" not in arrays:
+        return "cudnn"
+    joint = jnp.broadcast_shapes(*shapes)
+    is_larger = math.prod(joint) > max(map(math.prod, shapes))
+    return "triton" if is_larger or min(joint[2:]) >= _SHORTEST_SKIPPED else "cudnn"
+
 
 SDPA = Op(
     name="sdpa",
@@ -19,6 +44,8 @@ SDPA = Op(
         "key_lengths": "b",
         "query_segments": "b t",
         "key_segments": "b s",
+        "query_positions": "b t",
+        "key_positions": "b s",
         "slopes": "b n",
         "sinks": "b n",
         "seeds": "b n r",
@@ -35,20 +62,42 @@ SDPA = Op(
     seeds=frozenset({"seeds"}),
     parallel=("b", "n"),
     broadcasts=frozenset({"bias", "mask", "slopes", "sinks"}),
-    forward=Pass(definition.forward, {"cudnn": passes.forward}),
-    backward=Pass(definition.backward, {"cudnn": passes.backward}),
+    forward=Pass(definition.forward, {"cudnn": cudnn.forward, "triton": triton.forward}),
+    backward=Pass(definition.backward, {"cudnn": cudnn.backward, "triton": triton.backward}),
+    prefers=_prefers,
+)
+
+
+def _with_shared_inputs(op: Op, inputs: Mapping[str, str]) -> Op:
+    return dataclasses.replace(
+        op, inputs={**op.inputs, **inputs}, broadcasts=op.broadcasts.union(inputs)
+    )
+
+
+def _sparse(name: str, **inputs: str) -> Op:
+    return dataclasses.replace(
+        _with_shared_inputs(SDPA, inputs),
+        name=name,
+        forward=Pass(definition.forward, {"triton": triton.forward}),
+        backward=Pass(definition.backward, {"triton": triton.backward}),
+        prefers=None,
+    )
+
+
+FLEX = _sparse("flex_attention", starts="b n t interval", stops="b n t interval")
+BLOCK_SPARSE = _sparse(
+    "block_sparse_attention",
+    block_indices="b n query_block slot",
+    block_counts="b n query_block",
+    block_sizes="b n key_block",
 )
 
 
 @functools.cache
-def with_terms(*terms: tuple[str, int]) -> Op:
+def with_terms(op: Op, *terms: tuple[str, int]) -> Op:
     """The op with further inputs for a score function: each a name and a rank."""
     inputs = {
         name: " ".join(["b", "n", *(f"{name}x{axis}" for axis in range(rank - 2))])
         for name, rank in terms
     }
-    if not inputs:
-        return SDPA
-    return dataclasses.replace(
-        SDPA, inputs={**SDPA.inputs, **inputs}, broadcasts=SDPA.broadcasts.union(inputs)
-    )
+    return _with_shared_inputs(op, inputs) if inputs else op

@@ -28,6 +28,8 @@ class Options:
     dropout_rate: float = 0.0
     padding_segment_id: int = -1
     max_segments: int | None = None
+    block_size: int | None = None
+    """Of block-sparse attention."""
 
     @property
     def band(self) -> tuple[int | None, int | None]:
@@ -44,7 +46,11 @@ class Options:
 
 def hides(bias: jax.Array) -> jax.Array:
     """Where a bias or a modified score stands for a mask, as -inf, `finfo.min` and -1e9 do."""
-    return bias <= max(float(jnp.finfo(bias.dtype).min), _HIDING_BIAS)
+    return bias <= hiding_limit(bias.dtype)
+
+
+def hiding_limit(dtype: jax.typing.DTypeLike) -> float:
+    return max(float(jnp.finfo(dtype).min), _HIDING_BIAS)
 
 
 def sum_to_shape(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:

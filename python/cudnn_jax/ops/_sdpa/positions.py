@@ -1,28 +1,33 @@
 """Which tokens are real, where they stand in their sequences, and which keys a query sees."""
 
+import functools
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax.ops._sdpa import blocks
 from cudnn_jax.ops._sdpa.options import Options
 
 Side = Literal["query", "key"]
 
 PADDING = frozenset({"query_lengths", "key_lengths", "query_segments", "key_segments"})
-"""The inputs that make some tokens padding."""
+"""The inputs that make some tokens padding, beside stored positions."""
+POSITION_LIMIT = 2**30
+"""Positions lie below it, so that a window's ends fit in int32."""
 
 
 def real_tokens(side: Side, arrays: Arrays, options: Options) -> jax.Array | None:
     """`[batch, length]`, False for padding. None if there can be no padding."""
-    real = None
+    tests = []
     if f"{side}_lengths" in arrays:
-        real = within(arrays[f"{side}_lengths"], arrays[side].shape[1])
+        tests.append(within(arrays[f"{side}_lengths"], arrays[side].shape[1]))
     if f"{side}_segments" in arrays:
-        in_segment = arrays[f"{side}_segments"] != options.padding_segment_id
-        real = in_segment if real is None else real & in_segment
-    return real
+        tests.append(arrays[f"{side}_segments"] != options.padding_segment_id)
+    if (stored := arrays.get(f"{side}_positions")) is not None:
+        tests.append((stored >= 0) & (stored < POSITION_LIMIT))
+    return functools.reduce(jnp.logical_and, tests) if tests else None
 
 
 def within(lengths: jax.Array, size: int) -> jax.Array:
@@ -64,6 +69,7 @@ def positions(arrays: Arrays, options: Options) -> tuple[jax.Array, jax.Array]:
         key = count("key", "key", key[:, None] < key[:, :, None])
     if options.bottom_right:
         query += surplus
+    query, key = arrays.get("query_positions", query), arrays.get("key_positions", key)
     return query[:, None, :, None] + options.origin[0], key[:, None, None, :] + options.origin[1]
 
 
@@ -75,6 +81,15 @@ def visible(arrays: Arrays, options: Options) -> jax.Array:
         seen &= key >= query - options.keys_before
     if options.keys_after is not None:
         seen &= key <= query + options.keys_after
+    if "starts" in arrays:
+        starts, stops, key = (
+            arrays["starts"][:, :, :, None],
+            arrays["stops"][:, :, :, None],
+            key[..., None],
+        )
+        seen &= ((starts <= key) & (key < stops)).any(-1)
+    if "block_indices" in arrays:
+        seen &= blocks.visible(arrays, options)
     if "query_segments" in arrays:
         seen &= _in_segment("query", "key", arrays, options)[:, None]
     if (real := real_tokens("query", arrays, options)) is not None:

@@ -18,6 +18,7 @@ _GRADIENTS = ("d_query", "d_key", "d_value")
 
 def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     check(arrays["query"].dtype, options)
+    _check_positions(arrays)
     arrays, options = _with_fixed_alignment(arrays, options)
     if fp8.is_fp8(arrays["query"]):
         with contextlib.suppress(Unsupported):
@@ -30,6 +31,7 @@ def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
 
 def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     check(arrays["query"].dtype, options)
+    _check_positions(arrays)
     _check_backward(arrays, options, request)
     arrays, options = _with_fixed_alignment(arrays, options)
     if fp8.is_fp8(arrays["query"]):
@@ -53,6 +55,11 @@ def check(dtype: jnp.dtype, options: Options) -> None:
         raise Unsupported("scale must be positive; multiply the query by it instead")
     if min(options.keys_before or 0, options.keys_after or 0) < 0:
         raise Unsupported("local_window_size must not be negative; pass a mask instead")
+
+
+def _check_positions(arrays: Arrays) -> None:
+    if arrays.keys() & {"query_positions", "key_positions"}:
+        raise Unsupported("it takes neither query_positions nor key_positions")
 
 
 def _check_backward(arrays: Arrays, options: Options, request: Request) -> None:

@@ -1,0 +1,148 @@
+"""Inside a kernel: from a tile of products to its logits, and back to their gradients.
+
+Queries may run along either axis of a tile. Their indices, and the keys', come as a row and a
+column.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from cudnn_jax.ops._sdpa.triton.kernels import scores, tiles
+
+_HIDDEN = tl.constexpr(float("-inf"))
+
+
+class Given(NamedTuple):
+    """What shapes the logits of one head. Absent arrays are None."""
+
+    batch: Any
+    head: Any
+    starts: Any
+    stops: Any
+    query_segments: Any
+    key_segments: Any
+    query_positions: Any
+    key_positions: Any
+    mask: Any
+    bias: Any
+    terms: Any
+    seeds: Any
+
+
+@triton.jit
+def first_interval(given, i, P: tl.constexpr):
+    """For a program that holds its queries, and so need read this only once."""
+    if given.starts is None:
+        return 0, 0
+    else:
+        return _interval(given, i, 0, P)
+
+
+@triton.jit
+def from_products(products, given, i, j, interval, is_partial, P: tl.constexpr):
+    """The logits in `P.unit`, -inf where hidden, and the registers of the score function."""
+    logits = products if P.is_scaled_late else products * P.scale
+    registers = (logits,)
+    if P.score is not None:
+        query = _position(given.query_positions, given, i, P.queries.length)
+        key = _position(given.key_positions, given, j, P.keys.length)
+        inputs = logits, query, key, given.batch, given.head
+        registers = scores.evaluate(inputs, given.terms, P.score)
+        logits = tl.broadcast(registers[P.score.result], products)[0]
+        is_hidden = logits <= P.hiding_score
+    if given.bias is not None:
+        bias = _of_logits(given.bias, given, i, j, P.bias, P).to(tl.float32)
+        logits = tl.where(bias <= P.hiding_bias, _HIDDEN, logits + bias)
+    if P.score is not None and P.score.hides:
+        logits = tl.where(is_hidden, _HIDDEN, logits)
+    if is_partial:
+        logits = tl.where(_is_visible(given, i, j, interval, P), logits, _HIDDEN)
+    return logits, registers
+
+
+@triton.jit
+def gradients(logits, d_weights, lse, baseline, given, i, j, P: tl.constexpr):
+    """The weights after dropout, and the cotangent of the logits. `lse` is binary."""
+    weights = tl.exp2(logits * P.binary_unit - lse)
+    if P.score is not None:  # Past the last query it may give anything.
+        weights = tl.where(i < P.queries.length, weights, 0.0)
+    d_logits = weights * (dropped(d_weights, given, i, j, P) - baseline)
+    return dropped(weights, given, i, j, P), d_logits
+
+
+@triton.jit
+def to_scores(d_logits, registers, P: tl.constexpr):
+    if P.score is None:
+        return d_logits
+    else:
+        return scores.pull_back(d_logits, registers[P.score.slope])
+
+
+@triton.jit
+def dropped(weights, given, i, j, P: tl.constexpr):
+    """Philox for each query and each key, and a cheap hash of the two for each weight."""
+    if given.seeds is not None:
+        seeds = given.seeds + (given.batch.to(tl.int64) * P.queries.heads + given.head) * 2
+        seed = (tl.load(seeds).to(tl.int64) << 32) + tl.load(seeds + 1)
+        bits = tl.randint4x(seed, i)[0].to(tl.uint32) + tl.randint4x(seed, j)[1].to(tl.uint32)
+        bits = (bits ^ bits >> 16) * 0x21F0AAAD
+        bits = (bits ^ bits >> 15) * 0x735A2D97
+        is_kept = (bits >> 1).to(tl.int32) >= int(P.dropout_rate * 2**31)
+        weights *= tl.where(is_kept, 1 / (1 - P.dropout_rate), 0.0)
+    return weights
+
+
+@triton.jit
+def _is_visible(given, i, j, interval, P: tl.constexpr):
+    visible = j < P.keys.length
+    if P.keys.length % P.key_block == 0:
+        visible = tl.full(j.shape, True, tl.int1)
+    if given.starts is not None:
+        position = _position(given.key_positions, given, j, P.keys.length)
+        start, stop = _interval(given, i, 0, P) if interval is None else interval
+        is_inside = (start <= position) & (position < stop)
+        for number in tl.range(1, P.interval_count, num_stages=1):
+            other_start, other_stop = _interval(given, i, number, P)
+            is_inside |= (other_start <= position) & (position < other_stop)
+        visible &= is_inside
+    if given.query_segments is not None:
+        query = _of_tokens(given.query_segments, given, i, P.queries.length)
+        visible &= query == _of_tokens(given.key_segments, given, j, P.keys.length)
+    if given.mask is not None:
+        visible &= _of_logits(given.mask, given, i, j, P.mask, P) != 0
+    return visible
+
+
+@triton.jit
+def _interval(given, i, number, P: tl.constexpr):
+    at = i.to(tl.int64) * P.intervals.row_stride + number
+    starts = tiles.of_head(given.starts, given.batch, given.head, P.intervals)
+    stops = tiles.of_head(given.stops, given.batch, given.head, P.intervals)
+    return tl.load(starts + at, i < P.queries.length, 0), tl.load(
+        stops + at, i < P.queries.length, 0
+    )
+
+
+@triton.jit
+def _position(positions, given, index, LENGTH: tl.constexpr):
+    return index if positions is None else _of_tokens(positions, given, index, LENGTH)
+
+
+@triton.jit
+def _of_tokens(x, given, index, LENGTH: tl.constexpr):
+    return tl.load(x + given.batch.to(tl.int64) * LENGTH + index, index < LENGTH, 0)
+
+
+@triton.jit
+def _of_logits(x, given, i, j, LAYOUT: tl.constexpr, P: tl.constexpr):
+    """Only along the axes that `x` has."""
+    x = tiles.of_head(x, given.batch, given.head, LAYOUT)
+    if LAYOUT.row_stride == 0:
+        return tl.load(x + j * LAYOUT.column_stride, j < P.keys.length, 0.0)
+    elif LAYOUT.column_stride == 0:
+        return tl.load(x + i, i < P.queries.length, 0.0)
+    else:
+        inside = (i < P.queries.length) & (j < P.keys.length)
+        return tl.load(x + i.to(tl.int64) * LAYOUT.row_stride + j, inside, 0.0)

@@ -1,0 +1,137 @@
+"""Inside a kernel: where a program works, and how it moves and multiplies tiles."""
+
+import triton
+import triton.language as tl
+
+from cudnn_jax.ops._sdpa.triton import problem
+
+_EMPTY, _PARTIAL = tl.constexpr(problem.EMPTY), tl.constexpr(problem.PARTIAL)
+
+
+@triton.jit
+def list_blocks(
+    kinds,
+    plan,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    IS_TRANSPOSED: tl.constexpr,
+    CHUNK: tl.constexpr,
+):
+    """A row of `plan` is a count, and that many entries of `2 * column + is_partial`."""
+    program = tl.program_id(0).to(tl.int64)
+    kinds += program // ROWS * (ROWS * COLUMNS) + program % ROWS * (1 if IS_TRANSPOSED else COLUMNS)
+    plan += program * (COLUMNS + 1)
+    count = 0
+    for first in range(0, COLUMNS, CHUNK):
+        column = first + tl.arange(0, CHUNK)
+        at = column.to(tl.int64) * (ROWS if IS_TRANSPOSED else 1)
+        kind = tl.load(kinds + at, column < COLUMNS, _EMPTY)
+        is_listed = (kind != _EMPTY).to(tl.int32)
+        entry = 2 * column + (kind == _PARTIAL).to(tl.int32)
+        tl.store(plan + count + tl.cumsum(is_listed), entry, kind != _EMPTY)
+        count += tl.sum(is_listed)
+    tl.store(plan, count)
+
+
+@triton.jit
+def place(LENGTH: tl.constexpr, HEADS: tl.constexpr, T: tl.constexpr, LAST_FIRST: tl.constexpr):
+    """This program's sequence, head and first token."""
+    TILES: tl.constexpr = (LENGTH + T.held - 1) // T.held
+    program = tl.program_id(0)
+    tile = program // T.section % TILES
+    head = program // (T.section * TILES) * T.section + program % T.section
+    return head // HEADS, head % HEADS, (TILES - 1 - tile if LAST_FIRST else tile) * T.held
+
+
+@triton.jit
+def route(
+    plan,
+    batch,
+    head,
+    block,
+    PLAN: tl.constexpr,
+    LENGTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    T: tl.constexpr,
+):
+    """The number of tiles that a program streams, and its row of the plan."""
+    if plan is None:
+        return (LENGTH + T.streamed - 1) // T.streamed, 0
+    else:
+        row = of_head(plan, batch, head, PLAN) + block.to(tl.int64) * PLAN.row_stride
+        return tl.load(row) * (BLOCK // T.streamed), row + 1
+
+
+@triton.jit
+def stop(row, step, PLAN: tl.constexpr, BLOCK: tl.constexpr, T: tl.constexpr):
+    """The first token of a streamed tile, and whether some of its logits may be hidden."""
+    if PLAN is None:
+        return step * T.streamed, True
+    else:
+        PARTS: tl.constexpr = BLOCK // T.streamed
+        entry = tl.load(row + step // PARTS)
+        return (entry >> 1) * BLOCK + step % PARTS * T.streamed, (entry & 1) != 0
+
+
+@triton.jit
+def of_head(x, batch, head, LAYOUT: tl.constexpr):
+    x += (batch // LAYOUT.batch_run).to(tl.int64) * LAYOUT.batch_stride
+    return x + (head // LAYOUT.head_run).to(tl.int64) * LAYOUT.head_stride
+
+
+@triton.jit
+def read(x, batch, head, first, X: tl.constexpr, ROWS: tl.constexpr):
+    at, inside = _rows(x, batch, head, first, X, ROWS)
+    return tl.load(at, inside, 0.0)
+
+
+@triton.jit
+def write(x, tile, batch, head, first, X: tl.constexpr, COPIES: tl.constexpr = 1):
+    at, inside = _rows(x, batch, head, first, X, tile.shape[0], COPIES)
+    tl.store(at, tile.to(x.dtype.element_ty), inside)
+
+
+@triton.jit
+def _rows(x, batch, head, first, X: tl.constexpr, ROWS: tl.constexpr, COPIES: tl.constexpr = 1):
+    STRIDE: tl.constexpr = X.heads * COPIES * X.size
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, X.width)[None, :]
+    x += (batch.to(tl.int64) * X.length + first) * STRIDE + head * X.size
+    return x + (row * STRIDE + column), (first + row < X.length) & (column < X.size)
+
+
+@triton.jit
+def stream(x, batch, X: tl.constexpr, T: tl.constexpr):
+    """For `take`, which gives zeros outside the sequence."""
+    x += batch.to(tl.int64) * (X.length * X.heads * X.size)
+    if T.tma:
+        return tl.make_tensor_descriptor(
+            x, [X.heads, X.length, X.size], [X.size, X.heads * X.size, 1], [1, T.streamed, X.width]
+        )
+    else:
+        return x
+
+
+@triton.jit
+def take(source, head, first, X: tl.constexpr, T: tl.constexpr):
+    if T.tma:
+        return source.load([head, first, 0]).reshape(T.streamed, X.width)
+    else:
+        at, inside = _rows(source, first * 0, head, first, X, T.streamed)
+        if X.length % 128 == 0 and X.size == X.width:
+            return tl.load(at)
+        else:
+            return tl.load(at, inside, 0.0)
+
+
+@triton.jit
+def pair(a, b, P: tl.constexpr):
+    """The product of each row of `a` with each row of `b`."""
+    return tl.dot(a, tl.trans(b), input_precision=P.precision)
+
+
+@triton.jit
+def mix(weights, rows, total, P: tl.constexpr):
+    if P.precision == "tf32" and rows.dtype == tl.float32:  # Tensor cores truncate.
+        rounded = (weights.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)
+        weights = tl.where(weights == weights, rounded, weights)
+    return tl.dot(weights.to(rows.dtype), rows, total, input_precision=P.precision)

@@ -1,0 +1,128 @@
+"""All that attention's kernels know while they are compiled."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+EMPTY, PARTIAL, FULL = range(3)
+"""How much of a block of logits is visible. The least of two kinds is that of both masks."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Of an array `[batch, heads, ...]`, whose entries may each serve a run of neighbours."""
+
+    batch_run: int
+    batch_stride: int
+    head_run: int
+    head_stride: int
+    row_stride: int
+    column_stride: int
+
+    @classmethod
+    def of(cls, shape: Sequence[int], batch: int, heads: int) -> "Layout":
+        strides = [math.prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape)]
+        rows, columns = (*strides[2:], 0, 0)[:2]
+        return cls(batch // shape[0], strides[0], heads // shape[1], strides[1], rows, columns)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    """An array `[batch, length, heads, size]`."""
+
+    length: int
+    heads: int
+    size: int
+    width: int
+    """The size in registers: a power of two."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    """Computes one register of a `Score` from earlier ones."""
+
+    kind: str
+    a: int = 0
+    b: int = 0
+    c: int = 0
+    dtype: str = "float32"
+    constant: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """A score function. Its first registers hold `INPUTS`, and each line adds one."""
+
+    INPUTS = ("score", "query position", "key position", "batch", "head")
+
+    lines: tuple[Line, ...]
+    result: int
+    slope: int
+    addresses: tuple[int, ...]
+    """Where it reads terms that need a gradient."""
+    derivatives: tuple[int, ...]
+    """By each of those."""
+    words: int
+    """Of all its terms."""
+    hides: bool
+    """Whether a very low result stands for a mask."""
+
+    @property
+    def line_count(self) -> int:
+        return len(self.lines)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    batch: int
+    queries: Tokens
+    keys: Tokens
+    values: Tokens
+    outs: Tokens
+    scale: float
+    precision: str
+    dropout_rate: float
+    query_block: int
+    key_block: int
+    """The blocks of logits that a plan lists. A kernel's tiles divide them."""
+    interval_count: int
+    intervals: Layout | None
+    mask: Layout | None
+    bias: Layout | None
+    hiding_bias: float
+    hiding_score: float
+    score: Score | None
+
+    @property
+    def group(self) -> int:
+        return self.queries.heads // self.keys.heads
+
+    @property
+    def is_scaled_late(self) -> bool:
+        """Whether the scale can wait for the exponent's own multiplication."""
+        return self.scale > 0 and self.bias is None and self.score is None
+
+    @property
+    def unit(self) -> float:
+        """The natural logit for which the kernels hold a 1."""
+        return self.scale if self.is_scaled_late else 1.0
+
+    @property
+    def binary_unit(self) -> float:
+        return self.unit * math.log2(math.e)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """A program holds a tile of one side's tokens, and streams the other side's past it."""
+
+    held: int
+    streamed: int
+    warps: int
+    stages: int
+    section: int = 1
+    """Heads that start together, so that their longest programs come before their shortest."""
+    members: int = 1
+    """Heads or sequences whose gradients one program adds up."""
+    tma: bool = True

@@ -1,0 +1,213 @@
+"""Writing the lines of a `Score`: JAX's elementwise primitives, on one number at a time."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cudnn_jax._runtime.step import Unsupported
+from cudnn_jax.ops._sdpa.triton.problem import Line, Score
+
+INT, FLOAT = "int32", "float32"
+_MOST_LINES = 1000
+_HALVES = ("bfloat16", "float16")
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_CARRIERS = {"bool": "int1", FLOAT: FLOAT} | dict.fromkeys(_HALVES, FLOAT)
+_CARRIERS |= {name: name for name in _INTEGERS}
+_OPERATORS = {name: name for name in ("add", "sub", "mul", "and", "or", "xor")}
+_OPERATORS |= {name: name for name in ("eq", "ne", "lt", "le", "gt", "ge")} | {"add_any": "add"}
+_FUNCTIONS = {name: name for name in ("abs", "ceil", "cos", "erf", "exp", "exp2", "floor")}
+_FUNCTIONS |= {"log": "log", "rsqrt": "rsqrt", "sin": "sin", "sqrt": "sqrt_rn"}
+_ACTIVATIONS = {"tanh": "tanh", "logistic": "sigmoid"}
+_OTHERS = {"convert_element_type", "select_n", "integer_pow", "pow", "max", "min", "expm1", "log1p"}
+_OTHERS |= {"div", "rem", "neg", "not", "clamp", "sign", "square", "one_minus_square", "tan"}
+_OTHERS |= {"is_finite"}
+
+
+def carrier(dtype: str) -> str:
+    """The type of the register that holds a `dtype`."""
+    if dtype not in _CARRIERS:
+        raise Unsupported(f"it does not compute in {dtype}")
+    return _CARRIERS[dtype]
+
+
+class Registers:
+    """Each method gives the number of a register. Equal lines are written once."""
+
+    def __init__(self) -> None:
+        self._lines: list[Line] = []
+        self._numbers: dict[str, int] = {}
+
+    def finish(
+        self,
+        value: int,
+        slope: int,
+        addresses: tuple[int, ...],
+        derivatives: tuple[int, ...],
+        *others: Any,
+    ) -> Score:
+        """Without the lines that none of these registers needs."""
+        first = len(Score.INPUTS)
+        needed = {*range(first), value, slope, *addresses, *derivatives}
+        for number, line in reversed(list(enumerate(self._lines, first))):
+            if number in needed:
+                needed |= {line.a, line.b, line.c}
+        if len(needed) > _MOST_LINES:
+            raise Unsupported(f"it takes at most {_MOST_LINES} operations for each score")
+        new = {old: place for place, old in enumerate(sorted(needed))}
+        lines = tuple(
+            dataclasses.replace(line, a=new[line.a], b=new[line.b], c=new[line.c])
+            for number, line in enumerate(self._lines, first)
+            if number in needed
+        )
+        lists = (tuple(new[each] for each in old) for old in (addresses, derivatives))
+        return Score(lines, new[value], new[slope], *lists, *others)
+
+    def constant(self, value: Any, dtype: str) -> int:
+        kind = carrier(dtype)
+        return self._add("constant", dtype=kind, constant=(float if kind == FLOAT else int)(value))
+
+    def read(self, address: int, dtype: str) -> int:
+        word = FLOAT if carrier(dtype) == FLOAT else INT
+        value = self._add("read", address, dtype=word)
+        return value if word == FLOAT else self.convert(value, INT, dtype)
+
+    def offset(self, address: int, index: int, stride: int) -> int:
+        step = self.apply("mul", INT, index, self.constant(stride, INT))
+        return self.apply("add", INT, address, step)
+
+    def clamped(self, index: int, dtype: str, highest: int) -> int:
+        """As an int32 from 0 to `highest`."""
+        wide = dtype if dtype.endswith(("32", "64")) else INT
+        index = self.convert(index, dtype, wide)
+        low, high = (self.constant(end, wide) for end in (0, highest))
+        return self.convert(self.apply("clamp", wide, low, index, high), wide, INT)
+
+    def is_within(self, index: int, dtype: str, highest: int) -> int:
+        clamped = self.convert(self.clamped(index, dtype, highest), INT, dtype)
+        return self.apply("eq", dtype, index, clamped)
+
+    def select(self, condition: int, no: int, yes: int) -> int:
+        return self._add("select", no, yes, condition)
+
+    def convert(self, x: int, source: str, target: str) -> int:
+        if target == "bool" and source != "bool":
+            return self.apply("ne", source, x, self.constant(0, source))
+        if source == "bool" and target != "bool":
+            return self.select(x, self.constant(0, target), self.constant(1, target))
+        if carrier(source) != carrier(target):
+            x = self._add("convert", x, dtype=carrier(target))
+        return x if source == target else self._rounded(x, target)
+
+    def require(self, name: str) -> None:
+        if name not in {*_OPERATORS, *_FUNCTIONS, *_ACTIVATIONS, *_OTHERS}:
+            raise Unsupported(f"it has no instruction for {name}")
+
+    def instruction(
+        self, name: str, params: Mapping[str, Any], dtypes: Sequence[str], *operands: Any
+    ) -> int:
+        """`dtypes` are those of the operands and of the result."""
+        xs, (source, *_, target) = [int(x) for x in operands], dtypes
+        match name:
+            case "convert_element_type":
+                return self.convert(xs[0], source, target)
+            case "select_n":
+                index, result, *cases = xs
+                for number, case in enumerate(cases, 1):
+                    is_case = index
+                    if source != "bool":
+                        is_case = self.apply("ge", source, index, self.constant(number, source))
+                    result = self.select(is_case, result, case)
+                return result
+            case "integer_pow":
+                result = self._power(xs[0], params["y"], source)
+            case "pow":
+                result = self.apply(name, FLOAT, xs[0], self.convert(xs[1], dtypes[1], FLOAT))
+            case _:
+                result = self.apply(name, source, *xs)
+        return self._rounded(result, target)
+
+    def apply(self, name: str, dtype: str, *xs: int) -> int:
+        """A primitive without parameters, on operands of `dtype`."""
+        x, is_float = xs[0], carrier(dtype) == FLOAT
+        number = functools.partial(self.constant, dtype=dtype)
+
+        def of(name: str, *xs: int) -> int:
+            return self.apply(name, dtype, *xs)
+
+        if dtype == "bool" and name not in ("and", "or", "xor", "not"):
+            result = self.apply(name, INT, *(self.convert(each, dtype, INT) for each in xs))
+            return result if name in _OPERATORS else self.convert(result, INT, dtype)
+        match name:
+            case _ if name in _OPERATORS:
+                return self._add("operator", *xs, constant=f"__{_OPERATORS[name]}__")
+            case _ if name in _FUNCTIONS:
+                return self._add("function", x, constant=_FUNCTIONS[name])
+            case _ if name in _ACTIVATIONS:
+                return self._add("activation", x, constant=_ACTIVATIONS[name])
+            case "max" | "min" | "expm1" | "log1p":
+                return self._add(name, *xs)
+            case "div" if is_float:
+                return self._add("divide", *xs)
+            case "rem" if is_float:
+                return self._add("operator", *xs, constant="__mod__")
+            case "div" | "rem":  # With XLA's results for a divisor of 0.
+                is_zero = of("eq", xs[1], number(0))
+                operator = "__floordiv__" if name == "div" else "__mod__"
+                divisor = self.select(is_zero, xs[1], number(1))
+                result = self._add("operator", x, divisor, constant=operator)
+                return self.select(is_zero, result, of("not", number(0)) if name == "div" else x)
+            case "neg":
+                return of("mul", x, number(-1)) if is_float else of("sub", number(0), x)
+            case "not":
+                return of("xor", x, number(1) if dtype == "bool" else of("neg", number(1)))
+            case "clamp":
+                return of("min", of("max", xs[1], x), xs[2])
+            case "sign":
+                below = self.select(of("lt", x, number(0)), x, of("neg", number(1)))
+                return self.select(of("gt", x, number(0)), below, number(1))
+            case "square":
+                return of("mul", x, x)
+            case "one_minus_square":
+                return of("mul", of("sub", number(1), x), of("add", number(1), x))
+            case "tan":
+                return of("div", of("sin", x), of("cos", x))
+            case "is_finite":
+                return of("lt", of("abs", x), number(math.inf))
+        assert name == "pow"
+        return self._real_power(*xs)
+
+    def _real_power(self, x: int, y: int) -> int:
+        def of(name: str, *xs: int) -> int:
+            return self.apply(name, FLOAT, *xs)
+
+        zero, one, two, nan = (self.constant(each, FLOAT) for each in (0, 1, 2, math.nan))
+        size = of("exp", of("mul", y, of("log", of("abs", x))))
+        parity = of("abs", of("rem", y, two))
+        odd = self.select(of("eq", parity, one), nan, of("neg", size))
+        result = self.select(
+            of("lt", x, zero), size, self.select(of("eq", parity, zero), odd, size)
+        )
+        return self.select(of("or", of("eq", y, zero), of("eq", x, one)), result, one)
+
+    def _power(self, x: int, exponent: int, dtype: str) -> int:
+        one = self.constant(1, dtype)
+        if exponent < 0:
+            return self.apply("div", dtype, one, self._power(x, -exponent, dtype))
+        if exponent < 2:
+            return x if exponent else one
+        square = self.apply("square", dtype, self._power(x, exponent // 2, dtype))
+        return self.apply("mul", dtype, square, x) if exponent % 2 else square
+
+    def _rounded(self, x: int, dtype: str) -> int:
+        if dtype not in _HALVES:
+            return x
+        return self._add("convert", self._add("convert", x, dtype=dtype), dtype=FLOAT)
+
+    def _add(self, kind: str, *operands: int, **fields: Any) -> int:
+        line = Line(kind, *map(int, operands), **fields)
+        if repr(line) not in self._numbers:  # As text, NaN equals itself and -0.0 is not 0.0.
+            self._numbers[repr(line)] = len(Score.INPUTS) + len(self._lines)
+            self._lines.append(line)
+        return self._numbers[repr(line)]
