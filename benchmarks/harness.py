@@ -126,7 +126,9 @@ def _forward(function: Function, inputs: list[jax.Array], _: jax.Array, constant
 
 def _both(function: Function, inputs: list[jax.Array], d_out: jax.Array, constants: Any) -> Any:
     out, pull_back = jax.vjp(functools.partial(function, **constants), *inputs)
-    d_outs = jax.tree.map(lambda x: d_out if x.shape == d_out.shape else jnp.zeros_like(x), out)
+    d_outs = jax.tree.map(
+        lambda x: d_out.astype(x.dtype) if x.shape == d_out.shape else jnp.zeros_like(x), out
+    )
     return out, pull_back(d_outs)
 
 

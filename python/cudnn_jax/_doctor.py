@@ -56,6 +56,20 @@ PROBES = {
         functools.partial(ops.sdpa_forward_jax, is_causal=True),
         [(2, 256, 4, 64), (2, 256, 2, 64), (2, 256, 2, 64)],
     ),
+    "flex_attention": Probe(
+        functools.partial(
+            ops.flex_attention_forward_jax, intervals=ops.KeyIntervals(3, np.arange(160)[:, None])
+        ),
+        [(1, 160, 2, 64)] * 3,
+        kernel="triton",
+    ),
+    "block_sparse_attention": Probe(
+        functools.partial(
+            ops.block_sparse_attention_forward_jax, block_indices=np.array([[1, -1], [0, 1]])
+        ),
+        [(1, 128, 2, 64)] * 3,
+        kernel="triton",
+    ),
     "context_parallel_sdpa": Probe(_on_a_mesh_of_one, [(1, 128, 2, 64)] * 3),
     "paged_attention": Probe(
         functools.partial(ops.paged_attention_forward_jax, **_PAGES),

@@ -29,13 +29,13 @@ causal, window = (functools.partial(f, LENGTH) for f in (KeyIntervals.causal, Ke
 MASKS = {
     "causal documents": (lambda: causal() & KeyIntervals.documents(IDS), SAME & (COLUMN <= ROW)),
     "causal": (causal, COLUMN <= ROW),
-    "offsets": (lambda: causal(offset=-PREFIXES), COLUMN <= ROW - PREFIXES[:, None, None, None]),
+    "offsets": (lambda: causal(offset=-PREFIXES), ROW - PREFIXES[:, None, None, None] >= COLUMN),
     "window": (lambda: window((30, 4), offset=2), (COLUMN >= ROW - 28) & (COLUMN <= ROW + 6)),
     "huge window": (lambda: window(2**40, offset=2**31 - 1), COLUMN >= 0),
     "documents": (lambda: KeyIntervals.documents(IDS), SAME),
     "prefix": (
         lambda: KeyIntervals.prefix_lm(LENGTH, PREFIXES),
-        (COLUMN <= ROW) | (COLUMN < PREFIXES[:, None, None, None]),
+        (COLUMN <= ROW) | (PREFIXES[:, None, None, None] > COLUMN),
     ),
     "sinks and window": (
         lambda: (window(9) | KeyIntervals(0, 4)) & (causal() | KeyIntervals(290, 999)),

@@ -210,7 +210,7 @@ def test_processes_that_save_at_once_lose_nothing(tmp_path):
     ("cudnn", "triton", "winner"), [(94, 99, "cudnn"), (96, 97, "xla"), (90, 80, "triton")]
 )
 def test_xla_wins_unless_it_is_clearly_beaten(cudnn, triton, winner):
-    assert trial._winner({"cudnn": cudnn, "triton": triton, "xla": 100}) == winner
+    assert trial._winner({"cudnn": cudnn, "triton": triton, "xla": 100}, 0.05) == winner
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import cudnn_jax
 from cudnn_jax._primitive import emulation
 from cudnn_jax._runtime import native
+from cudnn_jax._runtime.step import Unsupported
 from tests.support import machine
 from tests.support.attention import Case, cotangents_for, ours
 
@@ -39,6 +40,8 @@ OPTIONS = {
 
 
 def _ask_cudnn(step, _):
+    if step.kernel:  # So that a pass which cuDNN refuses runs on XLA.
+        raise Unsupported("it is not cuDNN's")
     native.check_support(step, machine.H100)
     return {tensor.name: jnp.zeros(tensor.shape, tensor.dtype) for tensor in step.results}
 

@@ -15,6 +15,7 @@ T = TypeVar("T")
 Arrays = dict[str, jax.Array]
 Direction = Literal["forward", "backward"]
 Launch = Callable[[Step, Mapping[str, jax.Array]], Arrays]
+MARGIN = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +67,8 @@ class Op:
     """Outputs that are made only on request, and that the backward pass never sees."""
     broadcasts: frozenset[str] = frozenset()
     """Inputs that the passes accept with a batch of 1, so that vmap need not copy them."""
+    serves_runs: frozenset[str] = frozenset()
+    """Those of them that the passes also accept with one entry for each run of the batch."""
     maxima: frozenset[str] = frozenset()
     """Results whose partial values combine by max. By default they are summed."""
     merges: Mapping[str, Callable[..., jax.Array]] = dataclasses.field(default_factory=dict)
@@ -77,6 +80,8 @@ class Op:
     """Names the implementation to try first, given the types of a shard's inputs."""
     is_tuned: bool = False
     """Whether the definition is as good a candidate as any, so that a timing has to choose."""
+    margin: float = MARGIN
+    """By how much a tuned op's kernel has to beat XLA, which also fuses with its neighbours."""
     prefers_kernels: bool = False
     """Whether a tuned op runs its first implementation when nothing is timed, rather than XLA."""
     is_staged: bool = False

@@ -103,11 +103,14 @@ def _fold(call: Call, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array
         shared = all(size == 1 for size in x.shape[:outer])
         if shared and name in call.op.broadcasts and name not in differentiated:
             return x.reshape(1, *inner)
-        return jnp.broadcast_to(x, full + inner).reshape(math.prod(full), *inner)
+        sizes = (*full[:-1], x.shape[call.lead]) if name in call.op.serves_runs else full
+        return jnp.broadcast_to(x, sizes + inner).reshape(math.prod(sizes), *inner)
 
     def unfold(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        if x.size == math.prod(shape):
+            return x.reshape(shape)
         x = x.reshape(full + x.shape[1:])
-        return x if x.shape == shape else x.sum(call.lead, keepdims=True)
+        return x.sum(call.lead, keepdims=True)
 
     results = run(*map(fold, call.operands, operands))
     return [unfold(x, t.shape) for x, t in zip(results, result_types(call, operands), strict=True)]

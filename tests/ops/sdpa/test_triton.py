@@ -169,9 +169,9 @@ def test_gradients_of_slopes_and_of_what_score_mod_reads():
 
     gradients = jax.jit(jax.grad(loss), static_argnums=1)
     assert_same(gradients(learnt, "triton"), gradients(learnt, "xla"), 1e-4)
-    with cudnn_jax.config(reproducible=True):
-        with pytest.raises(cudnn_jax.UnsupportedError, match="not reproducible"):
-            gradients(learnt, "triton")
+    refusal = pytest.raises(cudnn_jax.UnsupportedError, match="not reproducible")
+    with cudnn_jax.config(reproducible=True), refusal:
+        gradients(learnt, "triton")
 
 
 @pytest.mark.parametrize(
@@ -259,6 +259,23 @@ def test_no_buffer_holds_all_logits(case):
 
     memory = jax.jit(run).lower(inputs, mask).compile().memory_analysis()
     assert memory.temp_size_in_bytes < np.prod(case.logits_shape()) // 2
+
+
+@pytest.mark.parametrize("implementation", ["triton", "cudnn"])
+@pytest.mark.parametrize("bias_axis", [0, None])
+def test_bias_for_each_lane_of_vmap(implementation, bias_axis):
+    """As in AlphaFold, whose rows share it."""
+    q, k, v = (normal(seed, (2, 3, 16, 2, 16)) for seed in range(3))
+    bias = normal(3, (2, 1, 2, 16, 16) if bias_axis == 0 else (1, 2, 16, 16))
+
+    def run(implementation):
+        lane = functools.partial(attend, implementation=implementation)
+        out, pull_back = jax.vjp(jax.vmap(lane, (0, 0, 0, bias_axis)), q, k, v, bias)
+        return out, pull_back(v)
+
+    assert_same(run(implementation), run("xla"))
+    steps = [step for choice in cudnn_jax.explain(lambda: run("triton")) for step in choice.steps]
+    assert max(t.shape[0] for step in steps for t in step.operands if t.name == "bias") == 2
 
 
 def test_a_gradient_that_nobody_reads_is_not_computed():

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from cudnn_jax._primitive import ffi
-from cudnn_jax._primitive.declaration import Call
+from cudnn_jax._primitive.declaration import MARGIN, Call
 from cudnn_jax._primitive.launcher import is_symbolic
 from cudnn_jax._primitive.tuning import store, trial
 from cudnn_jax._primitive.tuning.store import Decision
@@ -70,6 +70,7 @@ def _key(call: Call, operands: Sequence[Any], platform: str) -> str:
         settings.allow_nondeterministic,
         settings.allow_low_precision,
         settings.workspace_limit,
+        *{call.op.margin} - {MARGIN},  # Stored keys hold none for the usual margin.
     )
     return digest(repr((platform, call.describe(operands), call.results, call.options, allowed)))
 

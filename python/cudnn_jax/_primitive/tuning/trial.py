@@ -23,8 +23,6 @@ from cudnn_jax._runtime.step import Step, Unsupported
 
 ENGINES = 12
 """How many of cuDNN's suggestions for a step are built and timed."""
-MARGIN = 0.05
-"""By how much a kernel has to beat XLA, which also fuses with its neighbours."""
 _ATTEMPTS = 3
 _COPIES = 4  # Of a call's arrays, that a trial may hold at once.
 _PATIENCE_SECONDS = 2
@@ -136,12 +134,14 @@ class _Trial(Launcher):
         self.stage = "timing the best against XLA"
         operands = self.helpers[0].result()(np.False_)
         seconds = self._time(ours | {"xla": self.xla}, operands, rounds=7, seconds_per_turn=0.01)
-        winner = _winner(seconds)
+        margin = self.call.op.margin
+        winner = _winner(seconds, margin)
+        reason = f"it is not {margin:.0%} faster than XLA" if margin > 0 else "XLA is faster"
         return decision(
             winner,
             self.chosen,
             {name: round(each * 1e6, 1) for name, each in seconds.items()},
-            f"it is not {MARGIN:.0%} faster than XLA" if winner == "xla" else "",
+            reason if winner == "xla" else "",
             wrong,
         )
 
@@ -215,8 +215,8 @@ class _Trial(Launcher):
         return seconds | {name: each / clock.REPEATS for name, each in looped.items()}
 
 
-def _winner(seconds: Mapping[str, float]) -> str:
-    return min(seconds, key=lambda name: seconds[name] * (1 - MARGIN * (name == "xla")))
+def _winner(seconds: Mapping[str, float], margin: float) -> str:
+    return min(seconds, key=lambda name: seconds[name] * (1 - margin * (name == "xla")))
 
 
 def _compile(function: Callable[..., Any], *examples: Any) -> Any:

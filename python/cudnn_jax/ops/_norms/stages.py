@@ -33,6 +33,7 @@ def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
         mean, variance = jnp.unstack(results["moments"], axis=-1)
         # If XLA rescales, it would otherwise compute these again for every element.
         results |= jax.lax.optimization_barrier(definition.statistics(mean, variance, options))
+        rescale = _after_moments(rescale)
         operands["x"], sums = results.get("sum", operands["x"]), []
     operands |= {"mean": results["mean"], "inverse": results["inverse"]}
     request = request.wanting("out", *sums)
@@ -94,6 +95,12 @@ def _local(options: Options) -> Options:
 def _merge(moments: jax.Array, axes: tuple[str, ...]) -> jax.Array:
     average = functools.partial(jax.lax.pmean, axis_name=axes)
     return jnp.stack(definition.pooled(moments[..., 0], moments[..., 1], average), -1)
+
+
+@functools.cache
+def _after_moments(rescale: Op) -> Op:
+    """Our kernel begins with what the moments left in L2, which a timing of it alone cannot see."""
+    return dataclasses.replace(rescale, margin=-0.08)
 
 
 @functools.cache

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 
-from cudnn_jax._primitive.declaration import Op, Pass
+from cudnn_jax._primitive.declaration import Arrays, Op, Pass
 from cudnn_jax._primitive.launcher import is_symbolic
 from cudnn_jax.ops._sdpa import definition
 from cudnn_jax.ops._sdpa.cudnn import passes as cudnn
@@ -20,16 +20,31 @@ _SHORTEST_SKIPPED = 512  # Below it a mask has too few blocks to pay for their p
 def _prefers(arrays: Mapping[str, Any]) -> str:
     """cuDNN takes one bias and computes every tile under it, so masks are best left to ours."""
     shapes = [arrays[name].shape for name in ("mask", "bias") if name in arrays]
-    batch, queries, keys = *arrays["query"].shape[:2], arrays["key"].shape[1]
+    (batch, queries, _, _), keys = arrays["query"].shape, arrays["key"].shape[1]
     if not shapes or is_symbolic([arrays["query"], arrays["key"]]):
         return "cudnn"
     if "query_segments" in arrays:
         shapes.append((batch, 1, queries, keys))
     elif "mask" not in arrays:
         return "cudnn"
-    joint = jnp.broadcast_shapes(*shapes)
+    joint = list(map(max, *shapes, (1,) * 4))
     is_larger = math.prod(joint) > max(map(math.prod, shapes))
     return "triton" if is_larger or min(joint[2:]) >= _SHORTEST_SKIPPED else "cudnn"
+
+
+def _with_runs(attend: Callable[..., Arrays]) -> Callable[..., Arrays]:
+    """For a pass whose bias has to be each sequence's own, or the same for all."""
+
+    def run(arrays: Arrays, *others: Any) -> Arrays:
+        bias, batch = arrays.get("bias"), arrays["query"].shape[0]
+        if bias is None or bias.shape[0] in (1, batch):
+            return attend(arrays, *others)
+        results = attend(arrays | {"bias": jnp.repeat(bias, batch // len(bias), 0)}, *others)
+        if "d_bias" in results:
+            results["d_bias"] = results["d_bias"].reshape(len(bias), -1, *bias.shape[1:]).sum(1)
+        return results
+
+    return run
 
 
 SDPA = Op(
@@ -62,8 +77,15 @@ SDPA = Op(
     seeds=frozenset({"seeds"}),
     parallel=("b", "n"),
     broadcasts=frozenset({"bias", "mask", "slopes", "sinks"}),
-    forward=Pass(definition.forward, {"cudnn": cudnn.forward, "triton": triton.forward}),
-    backward=Pass(definition.backward, {"cudnn": cudnn.backward, "triton": triton.backward}),
+    serves_runs=frozenset({"bias"}),
+    forward=Pass(
+        _with_runs(definition.forward),
+        {"cudnn": _with_runs(cudnn.forward), "triton": triton.forward},
+    ),
+    backward=Pass(
+        _with_runs(definition.backward),
+        {"cudnn": _with_runs(cudnn.backward), "triton": triton.backward},
+    ),
     prefers=_prefers,
 )
 

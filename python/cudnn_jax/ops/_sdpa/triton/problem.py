@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+SMALLEST_TILE, LARGEST_TILE = 16, 128
 EMPTY, PARTIAL, FULL = range(3)
 """How much of a block of logits is visible. The least of two kinds is that of both masks."""
 
@@ -36,6 +37,10 @@ class Tokens:
     size: int
     width: int
     """The size in registers: a power of two."""
+
+    @property
+    def fills_its_tiles(self) -> bool:
+        return self.length % LARGEST_TILE == 0 and self.size == self.width
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,8 +126,9 @@ class Tiling:
     streamed: int
     warps: int
     stages: int
+    has_descriptors: bool = False
+    """Whether it streams by tensor descriptors. They save registers, and cost time to set up."""
     section: int = 1
     """Heads that start together, so that their longest programs come before their shortest."""
     members: int = 1
     """Heads or sequences whose gradients one program adds up."""
-    tma: bool = True

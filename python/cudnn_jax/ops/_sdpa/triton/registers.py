@@ -45,7 +45,8 @@ class Registers:
         slope: int,
         addresses: tuple[int, ...],
         derivatives: tuple[int, ...],
-        *others: Any,
+        words: int,
+        hides: bool,
     ) -> Score:
         """Without the lines that none of these registers needs."""
         first = len(Score.INPUTS)
@@ -61,8 +62,8 @@ class Registers:
             for number, line in enumerate(self._lines, first)
             if number in needed
         )
-        lists = (tuple(new[each] for each in old) for old in (addresses, derivatives))
-        return Score(lines, new[value], new[slope], *lists, *others)
+        addresses, derivatives = (tuple(new[x] for x in old) for old in (addresses, derivatives))
+        return Score(lines, new[value], new[slope], addresses, derivatives, words, hides)
 
     def constant(self, value: Any, dtype: str) -> int:
         kind = carrier(dtype)
@@ -206,7 +207,8 @@ class Registers:
         return self._add("convert", self._add("convert", x, dtype=dtype), dtype=FLOAT)
 
     def _add(self, kind: str, *operands: int, **fields: Any) -> int:
-        line = Line(kind, *map(int, operands), **fields)
+        a, b, c, *_ = map(int, (*operands, 0, 0, 0))
+        line = Line(kind, a, b, c, **fields)
         if repr(line) not in self._numbers:  # As text, NaN equals itself and -0.0 is not 0.0.
             self._numbers[repr(line)] = len(Score.INPUTS) + len(self._lines)
             self._lines.append(line)

@@ -17,7 +17,7 @@ _WIDEST_CHUNK = 1024
 
 def operands(arrays: Arrays, options: Options) -> Arrays:
     """A query sees the keys of its segment whose positions lie in one of its intervals."""
-    found = {name: arrays[name] for name in ("mask", "starts", "stops") if name in arrays}
+    found: Arrays = {name: arrays[name] for name in ("mask", "starts", "stops") if name in arrays}
     if "block_sizes" in arrays:
         found["mask"] = blocks.real_keys(arrays, options)
     real_queries, real_keys = (positions.real_tokens(s, arrays, options) for s in ("query", "key"))

@@ -1,51 +1,74 @@
 """The tiles of each kernel: the best on an H100, then some that need less shared memory."""
 
-from cudnn_jax.ops._sdpa.triton.problem import Tiling
+import dataclasses
 
-SMALLEST = 16
-LARGEST = 128
+from cudnn_jax.ops._sdpa.triton.problem import SMALLEST_TILE, Problem, Tiling
+
 WIDEST_HEAD = 512
 
-# By the bytes of the widest head.
-_TABLES: dict[str, dict[int, Tiling]] = {
+T = Tiling
+Table = dict[int, list[Tiling]]
+# For heads up to each width. Of two, the first needs every register, or blocks of 128.
+_HALF: dict[str, Table] = {
     "forward": {
-        128: Tiling(128, 128, 4, 3),
-        256: Tiling(128, 128, 8, 3),
-        512: Tiling(128, 64, 8, 2),
-        1024: Tiling(32, 32, 8, 2),
-        2048: Tiling(16, 16, 8, 2),
+        64: [T(64, 64, 4, 3)],
+        128: [T(128, 64, 4, 2), T(64, 64, 4, 3)],
+        256: [T(128, 64, 8, 2)],
+        512: [T(32, 32, 8, 2)],
     },
     "query_gradient": {
-        128: Tiling(128, 64, 4, 3),
-        256: Tiling(128, 64, 8, 3),
-        512: Tiling(64, 32, 4, 2),
-        1024: Tiling(32, 32, 8, 2),
-        2048: Tiling(16, 16, 8, 1),
+        64: [T(64, 64, 4, 3)],
+        128: [T(128, 64, 8, 3), T(64, 64, 4, 2)],
+        256: [T(64, 32, 4, 2)],
+        512: [T(32, 32, 8, 2)],
     },
     "key_gradients": {
-        128: Tiling(64, 64, 4, 3),
-        256: Tiling(128, 64, 8, 3),
-        512: Tiling(64, 32, 8, 2),
-        1024: Tiling(32, 16, 8, 2),
-        2048: Tiling(16, 16, 8, 1),
+        64: [T(64, 64, 4, 3), T(64, 32, 4, 3)],
+        128: [T(64, 64, 4, 2, True), T(64, 32, 4, 3, True)],
+        256: [T(32, 32, 8, 2)],
+        512: [T(16, 32, 8, 2)],
     },
-    "bias_gradient": {
-        256: Tiling(64, 64, 4, 2),
-        1024: Tiling(32, 32, 4, 1),
-        2048: Tiling(16, 16, 4, 1),
-    },
+    "bias_gradient": {128: [T(64, 64, 4, 2)], 512: [T(32, 32, 4, 1)]},
 }
+_FLOAT32: dict[str, Table] = {
+    "forward": {
+        64: [T(128, 32, 4, 2, True)],
+        128: [T(128, 64, 8, 2, True), T(128, 32, 8, 2, True)],
+        256: [T(32, 32, 8, 2)],
+        512: [T(16, 16, 8, 2)],
+    },
+    "query_gradient": {
+        64: [T(128, 32, 4, 2, True), T(64, 32, 4, 2, True)],
+        128: [T(128, 32, 8, 2, True), T(32, 32, 4, 2, True)],
+        256: [T(32, 16, 8, 2)],
+        512: [T(16, 16, 8, 1)],
+    },
+    "key_gradients": {
+        64: [T(128, 64, 8, 2, True), T(128, 32, 8, 2, True)],
+        128: [T(128, 32, 8, 2, True), T(32, 32, 4, 2, True)],
+        256: [T(32, 16, 8, 2)],
+        512: [T(16, 16, 8, 1)],
+    },
+    "bias_gradient": {64: [T(64, 64, 4, 2)], 256: [T(32, 32, 4, 1)], 512: [T(16, 16, 4, 1)]},
+}
+# Without tensor cores, Triton unrolls each product whole.
+_EXACT: Table = {64: [T(32, 32, 4, 2)], 128: [T(32, 32, 8, 2)], 512: [T(16, 16, 8, 1)]}
 
 
-def choices(kernel: str, head_bytes: int, is_exact: bool, held: int, streamed: int) -> list[Tiling]:
-    """With tiles of at most `held` by `streamed`. `is_exact` products use no tensor cores."""
-    best = next(each for widest, each in _TABLES[kernel].items() if head_bytes <= widest)
-    if is_exact:
-        held, streamed = min(held, 64 if head_bytes <= 256 else 32), min(streamed, 32)
+def choices(kernel: str, problem: Problem, itemsize: int, held: int, streamed: int) -> list[Tiling]:
+    """With tiles of at most `held` by `streamed`."""
+    table = (
+        _EXACT if problem.precision == "ieee" else (_HALF if itemsize == 2 else _FLOAT32)[kernel]
+    )
+    width = max(problem.keys.width, problem.values.width)
+    listed = next(each for widest, each in table.items() if width <= widest)
+    is_plain = not (problem.bias or problem.score or problem.dropout_rate)
+    best = listed[0] if is_plain and listed[0].held <= held else listed[-1]
+    warps = 4 if held < best.held and width <= 128 else best.warps
     held, streamed = min(held, best.held), min(streamed, best.streamed)
-    warps = 4 if held < best.held and head_bytes <= 512 else best.warps
+    best = dataclasses.replace(best, held=held, streamed=streamed, warps=warps)
     return [
-        Tiling(held, streamed, warps, best.stages),
-        Tiling(held, max(streamed // 2, SMALLEST), warps, min(best.stages, 2)),
-        Tiling(max(held // 2, SMALLEST), max(streamed // 4, SMALLEST), 4, 1),
+        best,
+        Tiling(held, max(streamed // 2, SMALLEST_TILE), warps, min(best.stages, 2)),
+        Tiling(max(held // 4, SMALLEST_TILE), SMALLEST_TILE, 4, 1),
     ]

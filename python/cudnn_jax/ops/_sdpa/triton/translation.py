@@ -133,7 +133,8 @@ def _views(registers: Registers, terms: Arrays, batch: int, heads: int) -> dict[
             raise Unsupported(f"it reads no arrays of {x.dtype}")
         strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
         address = registers.constant(offset, INT)
-        for index, full, size, stride in zip((_BATCH, _HEAD), (batch, heads), x.shape, strides):  # noqa: B905
+        axes = zip((_BATCH, _HEAD), (batch, heads), x.shape, strides, strict=False)
+        for index, full, size, stride in axes:
             if size > 1:
                 index = registers.apply("div", INT, index, registers.constant(full // size, INT))
                 address = registers.offset(address, index, stride)
@@ -184,7 +185,7 @@ class _Translator:
                 return xs[0].reshape(shape)
             case "broadcast_in_dim":
                 added = sorted({*range(len(shape))} - {*params["broadcast_dimensions"]})
-                return np.broadcast_to(np.expand_dims(xs[0], added), shape)
+                return np.broadcast_to(np.expand_dims(xs[0], tuple(added)), shape)
             case "concatenate":
                 return np.concatenate(xs, params["dimension"])
             case "stack":

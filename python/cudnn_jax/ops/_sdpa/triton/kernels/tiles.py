@@ -103,7 +103,7 @@ def _rows(x, batch, head, first, X: tl.constexpr, ROWS: tl.constexpr, COPIES: tl
 def stream(x, batch, X: tl.constexpr, T: tl.constexpr):
     """For `take`, which gives zeros outside the sequence."""
     x += batch.to(tl.int64) * (X.length * X.heads * X.size)
-    if T.tma:
+    if T.has_descriptors:
         return tl.make_tensor_descriptor(
             x, [X.heads, X.length, X.size], [X.size, X.heads * X.size, 1], [1, T.streamed, X.width]
         )
@@ -113,14 +113,11 @@ def stream(x, batch, X: tl.constexpr, T: tl.constexpr):
 
 @triton.jit
 def take(source, head, first, X: tl.constexpr, T: tl.constexpr):
-    if T.tma:
+    if T.has_descriptors:
         return source.load([head, first, 0]).reshape(T.streamed, X.width)
     else:
-        at, inside = _rows(source, first * 0, head, first, X, T.streamed)
-        if X.length % 128 == 0 and X.size == X.width:
-            return tl.load(at)
-        else:
-            return tl.load(at, inside, 0.0)
+        at, inside = _rows(source, tl.zeros((), tl.int32), head, first, X, T.streamed)
+        return tl.load(at) if X.fills_its_tiles else tl.load(at, inside, 0.0)
 
 
 @triton.jit

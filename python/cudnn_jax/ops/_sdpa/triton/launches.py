@@ -1,0 +1,162 @@
+"""The operands and the constants that the launches of one pass share."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cudnn_jax._primitive.declaration import Arrays, Request
+from cudnn_jax._primitive.precision import allows_tensor_cores
+from cudnn_jax._runtime import kernels
+from cudnn_jax._runtime.step import FLOATS, Step, Unsupported
+from cudnn_jax.ops._sdpa import fp8, positions, scores
+from cudnn_jax.ops._sdpa.options import Options, hiding_limit
+from cudnn_jax.ops._sdpa.triton import sight, tilings, translation
+from cudnn_jax.ops._sdpa.triton.problem import (
+    LARGEST_TILE,
+    SMALLEST_TILE,
+    Layout,
+    Problem,
+    Score,
+    Tiling,
+    Tokens,
+)
+
+_ALIGNMENT_BYTES = 16
+_SECTION_BYTES = 2**24  # Of the streamed arrays of heads that run together. They should stay in L2.
+_EXACT = (jax.lax.Precision.HIGHEST, jax.lax.DotAlgorithmPreset.F32_F32_F32)
+
+
+class Launches:
+    def __init__(self, arrays: Arrays, options: Options, request: Request) -> None:
+        self.request, self.terms = request, scores.operands(arrays, options)
+        self.learnt = [name for name in self.terms if f"d_{name}" in request.wanted]
+        if self.learnt and request.settings.reproducible:
+            raise Unsupported(
+                "its gradients of alibi_slopes and of what score_mod closes over are not "
+                "reproducible; use jax.lax.stop_gradient, or a bias"
+            )
+        precision = _precision(arrays["query"].dtype.name, options)
+        self.prepared = _prepared(arrays, options, precision)
+        seen = sight.operands(arrays, options)
+        self.reads = {name: self.prepared[name] for name in fp8.INPUTS} | seen
+        if "bias" in arrays:
+            self.reads["bias"] = arrays["bias"]
+        if "seeds" in arrays:
+            self.reads["seeds"] = arrays["seeds"].view(jnp.int32)
+        score = translation.translate(arrays, options, self.learnt, "d_out" in arrays)
+        if self.terms:
+            self.reads["terms"] = translation.pack(self.terms)
+        self.problem = _problem(self.reads, options, precision, score)
+        self.kinds = sight.kinds(arrays, seen, options, self.problem)
+
+    def attend(
+        self,
+        kernel: str,
+        side: positions.Side,
+        reads: Arrays,
+        writes: Mapping[str, Any],
+        members: int = 1,
+        **others: Any,
+    ) -> Arrays:
+        """Launches a kernel whose programs each hold a tile of `side`."""
+        problem, heads = self.problem, self.problem.queries.heads
+        reads = reads | sight.plan(self.kinds, side, self.request)
+        layout = Layout.of(reads["plan"].shape, problem.batch, heads) if "plan" in reads else None
+        held, streamed = (problem.queries, problem.keys)[:: 1 if side == "query" else -1]
+        streamed_bytes = 2 * streamed.length * streamed.size * self.reads["query"].dtype.itemsize
+        together = _SECTION_BYTES * (problem.group if side == "query" else 1) // streamed_bytes
+        columns = problem.batch * heads // members
+        section = math.gcd(columns, kernels.power_of_two(together + 1) // 2 or 1)
+
+        def step(tiling: Tiling) -> Step:
+            tiling = dataclasses.replace(tiling, section=section, members=members)
+            programs = columns * kernels.blocks(held.length, tiling.held)
+            return self.step(kernel, reads, writes, programs, tiling, PLAN=layout, **others)
+
+        steps = map(step, self.tilings(kernel, side))
+        return self.request.launch(kernels.one_of(steps), self.reads | reads)
+
+    def tilings(self, kernel: str, side: positions.Side) -> list[Tiling]:
+        problem, itemsize = self.problem, self.reads["query"].dtype.itemsize
+        blocks = (problem.query_block, problem.key_block)[:: 1 if side == "query" else -1]
+        return tilings.choices(kernel, problem, itemsize, *blocks)
+
+    def step(
+        self, kernel: str, reads: Arrays, writes: Any, programs: int, tiling: Tiling, **others: Any
+    ) -> Step:
+        return kernels.step(
+            f"cudnn_jax.ops._sdpa.triton.kernels.attention:{kernel}",
+            self.reads | reads,
+            writes,
+            [programs],
+            warps=tiling.warps,
+            P=self.problem,
+            T=tiling,
+            **others,
+        )
+
+
+def _precision(dtype: str, options: Options) -> str:
+    if dtype not in FLOATS:
+        raise Unsupported(f"it has no {dtype} kernel; use float32, bfloat16 or float16")
+    if allows_tensor_cores(options.precision, dtype):
+        return "tf32"
+    if dtype != "float32" or options.precision not in _EXACT:
+        raise Unsupported(f"it has no {dtype} kernel for precision={options.precision}")
+    return "ieee"
+
+
+def _prepared(arrays: Arrays, options: Options, precision: str) -> Arrays:
+    """The arrays of tokens, copied where the kernels cannot take them as they are."""
+    found = positions.without_padding(arrays, options)
+    if "d_out" in arrays:
+        real = positions.real_tokens("query", arrays, options)
+        found |= {"out": arrays["out"], "d_out": positions.keep(real, arrays["d_out"])}
+    for name, x in found.items():
+        if x.dtype == jnp.float32 and precision == "tf32" and name != "out":
+            x = jax.lax.reduce_precision(x, 8, 10)  # Tensor cores would truncate.
+        extra = -x.shape[3] % (_ALIGNMENT_BYTES // x.dtype.itemsize)
+        found[name] = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, extra))) if extra else x
+    return found
+
+
+def _problem(reads: Arrays, options: Options, precision: str, score: Score | None) -> Problem:
+    def tokens(x: jax.Array) -> Tokens:
+        _, length, heads, size = x.shape
+        if size > tilings.WIDEST_HEAD:
+            raise Unsupported(f"it takes heads of at most {tilings.WIDEST_HEAD}; use more heads")
+        if length >= positions.POSITION_LIMIT or heads * size * LARGEST_TILE >= 2**31:
+            raise Unsupported("it takes fewer than 2**30 tokens, of fewer than 2**24 numbers each")
+        return Tokens(length, heads, size, max(kernels.power_of_two(size), SMALLEST_TILE))
+
+    def block(side: Tokens) -> int:
+        fitted = max(kernels.power_of_two(side.length), SMALLEST_TILE)
+        return min(fitted, options.block_size or LARGEST_TILE)
+
+    def layout(name: str) -> Layout | None:
+        return Layout.of(reads[name].shape, batch, query.heads) if name in reads else None
+
+    batch, (query, key, value) = len(reads["query"]), (tokens(reads[n]) for n in fp8.INPUTS)
+    return Problem(
+        batch,
+        query,
+        key,
+        value,
+        dataclasses.replace(value, length=query.length, heads=query.heads),
+        options.scale,
+        precision,
+        options.dropout_rate,
+        block(query),
+        block(key),
+        reads["starts"].shape[3] if "starts" in reads else 0,
+        layout("starts"),
+        layout("mask"),
+        layout("bias"),
+        hiding_limit(reads.get("bias", reads["query"]).dtype),
+        hiding_limit(jnp.float32),
+        score,
+    )
