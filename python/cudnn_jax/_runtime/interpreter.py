@@ -16,6 +16,7 @@ from cudnn_jax._runtime import kernels
 from cudnn_jax._runtime.step import Step
 
 _interpreted = functools.cache(interpreter.InterpretedFunction)
+_binary_op = interpreter.InterpreterBuilder.binary_op
 _convert_float = interpreter._convert_float
 _create_dot = interpreter.InterpreterBuilder.create_dot
 _patch_lang_tensor = interpreter._patch_lang_tensor
@@ -45,6 +46,7 @@ def _patched() -> Iterator[None]:
     with (
         mock.patch.object(interpreter, "_convert_float", _convert),
         mock.patch.object(triton.JITFunction, "__call__", call),
+        mock.patch.object(interpreter.InterpreterBuilder, "binary_op", _binary),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
         mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
         contextlib.ExitStack() as stack,
@@ -60,6 +62,12 @@ def _convert(x: np.ndarray, source: Any, target: Any, rounding: Any) -> np.ndarr
     if source.is_bf16() and target.is_fp32():
         return x.view(ml_dtypes.bfloat16).astype(np.float32)
     return _convert_float(x, source, target, rounding)
+
+
+def _binary(builder: Any, *arguments: Any) -> Any:
+    """It would give a comparison the type of its operands."""
+    result = _binary_op(builder, *arguments)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
 def _dot(builder: Any, a: Any, b: Any, *others: Any) -> Any:

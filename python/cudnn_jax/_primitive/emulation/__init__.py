@@ -21,6 +21,8 @@ from cudnn_jax._runtime.step import Step, Tensor
 def launch(step: Step, arrays: Mapping[str, jax.Array]) -> Arrays:
     if step.kernel:
         return kernels.launch(step, arrays)
+    # Before JAX 0.12, a CPU can read unwritten memory in a fused product with constant zeros.
+    arrays = jax.lax.optimization_barrier({t.name: arrays[t.name] for t in step.operands})
     values = {tensor.name: _load(tensor, arrays) for tensor in step.operands}
     values |= {t.name: jnp.full(t.dims, value, t.dtype) for t, value in step.constants}
     is_ragged = any(tensor.ragged for tensor in step.operands)
