@@ -22,6 +22,10 @@ def attend(q, **options):
     return ops.sdpa_forward_jax(q, q, q, **options)
 
 
+def beyond_kernels(score, *_):
+    return jnp.arctan(score)
+
+
 def gradient(function):
     return jax.grad(lambda q: function(q).astype(jnp.float32).sum())
 
@@ -58,15 +62,17 @@ class TestWithKernels:
 
     @pytest.mark.parametrize("batch", [2, 0])
     def test_implementation_that_the_op_lacks(self, batch):
-        with pytest.raises(cudnn_jax.UnsupportedError, match=r"triton: .* no such implementation"):
-            attend(normal(0, (batch, *Q.shape[1:])), implementation="triton")
+        q, everything = normal(0, (batch, *Q.shape[1:])), ops.KeyIntervals(0, 16)
+        with pytest.raises(cudnn_jax.UnsupportedError, match=r"cudnn: .* no such implementation"):
+            ops.flex_attention_forward_jax(q, q, q, everything, implementation="cudnn")
 
     def test_fallback_warns_once_and_is_right(self):
-        q, unsupported = normal(0, Q.shape), functools.partial(attend, scale=-0.25)
+        q, unsupported = normal(0, Q.shape), functools.partial(attend, score_mod=beyond_kernels)
         with warnings.catch_warnings(record=True, action="always") as caught:
             actual = jax.jit(lambda q: unsupported(unsupported(q)))(q)
         assert [warning.category for warning in caught] == [cudnn_jax.FallbackWarning]
-        assert "scale must be positive" in str(caught[0].message)
+        assert "no pointwise node for atan" in str(caught[0].message)
+        assert "no instruction for atan" in str(caught[0].message)
         assert caught[0].filename == __file__
         with cudnn_jax.config(implementation="xla"):
             assert_same(actual, unsupported(unsupported(q)))
@@ -95,9 +101,9 @@ class TestWithKernels:
 
     def test_explanation_prints_the_reasons(self):
         with pytest.warns(cudnn_jax.FallbackWarning):
-            text = str(cudnn_jax.explain(functools.partial(attend, scale=-1), Q))
+            text = str(cudnn_jax.explain(functools.partial(attend, score_mod=beyond_kernels), Q))
         assert text.startswith("sdpa_forward: xla\n  query=bfloat16[2,16,2,8]")
-        assert "not cudnn: scale must be positive" in text
+        assert "not cudnn: score_mod" in text and "not triton: score_mod" in text
         assert str(cudnn_jax.explain(jnp.sin, Q)) == "no cudnn-jax op is called"
 
 

@@ -144,9 +144,8 @@ def test_a_refused_backward_pass_takes_the_forward_pass_with_it():
     def gradient(implementation):
         return jax.grad(lambda q: attend(jax.random.key(0), q, q, implementation).sum())
 
-    with pytest.warns(cudnn_jax.FallbackWarning, match="sdpa_(for|back)ward"):
-        assert [c.implementation for c in cudnn_jax.explain(gradient(None), q)] == ["xla", "xla"]
-        assert_same(gradient(None)(q), gradient("xla")(q), 2**-9)
+    assert [c.implementation for c in cudnn_jax.explain(gradient(None), q)] == ["triton"] * 2
+    assert_same(gradient(None)(q), gradient("triton")(q), 2**-9)
 
 
 def test_what_only_the_definition_could_finish_is_an_error():

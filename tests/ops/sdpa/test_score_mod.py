@@ -56,28 +56,35 @@ def test_traced_arrays_stay_on_cudnn_and_need_no_new_plan():
 @pytest.mark.parametrize(
     ("make_mod", "words"), [(per_head, "no gradient for"), (by_distance, "score_mod")]
 )
-def test_gradient_of_a_closed_over_array_falls_back(make_mod, words):
+def test_gradient_of_a_closed_over_array_is_left_to_triton(make_mod, words):
     def gradients(implementation):
         run = jax.grad(functools.partial(loss, make_mod, implementation), (0, 1))
         return jax.jit(run)(normal(0, 4, "float32"), CASE.inputs())
 
-    with pytest.warns(cudnn_jax.FallbackWarning, match=words):
-        assert_same(gradients(None), gradients("oracle"), 2**-5)
-    assert_same(gradients("xla"), gradients("oracle"), 2**-5)
+    with pytest.raises(cudnn_jax.UnsupportedError, match=words):
+        gradients("cudnn")
+    for implementation in (None, "xla"):
+        assert_same(gradients(implementation), gradients("oracle"), 2**-5)
 
 
 @pytest.mark.parametrize(
     ("score_mod", "words"),
     [
-        (lambda s, b, h, i, j: jnp.arctan(s), "no pointwise node for atan"),
         (lambda s, b, h, i, j: s.astype("bfloat16") * 2, "uses bfloat16"),
         (lambda s, b, h, i, j: s + jnp.arange(24.0)[j] / 9, "cannot read an array"),
         (lambda s, b, h, i, j: s + (i ^ j), "no pointwise node for xor on int32"),
     ],
 )
-def test_what_cudnn_lacks_falls_back(score_mod, words):
-    with pytest.warns(cudnn_jax.FallbackWarning, match=words):
-        assert_matches(CASE.inputs(), {"score_mod": score_mod}, implementation=None)
+def test_what_cudnn_lacks_is_left_to_triton(score_mod, words):
+    with pytest.raises(cudnn_jax.UnsupportedError, match=words):
+        ops.sdpa_forward_jax(**CASE.inputs(), score_mod=score_mod, implementation="cudnn")
+    assert_matches(CASE.inputs(), {"score_mod": score_mod}, implementation=None)
+
+
+def test_what_no_kernel_takes_falls_back():
+    options = {"score_mod": lambda s, b, h, i, j: jnp.arctan(s)}
+    with pytest.warns(cudnn_jax.FallbackWarning, match="no pointwise node for atan"):
+        assert_matches(CASE.inputs(), options, implementation=None)
 
 
 @pytest.mark.parametrize("implementation", ["cudnn", "xla"])

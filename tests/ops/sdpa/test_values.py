@@ -256,8 +256,7 @@ def test_float32_is_not_computed_in_16_bits(case):
     with jax.default_matmul_precision("highest"):
         with pytest.raises(cudnn_jax.UnsupportedError, match="precision=HIGHEST"):
             attend(**inputs, **case.options())
-        with pytest.warns(cudnn_jax.FallbackWarning):
-            assert error(ops.sdpa_forward_jax(**inputs, **case.options())) < 2**-20
+        assert error(ops.sdpa_forward_jax(**inputs, **case.options())) < 2**-20
 
 
 @pytest.mark.parametrize(
@@ -265,14 +264,12 @@ def test_float32_is_not_computed_in_16_bits(case):
     [Case(dtype="float32", mask="bts", key_lengths=(0, 90)), Case(head_dim=512, is_causal=True)],
     ids=str,
 )
-def test_forward_on_cudnn_with_backward_in_xla(case):
+def test_forward_on_cudnn_with_backward_on_triton(case):
     inputs, options = case.inputs(), case.options()
     run = functools.partial(ours, inputs, options, cotangents_for(inputs), False)
-    with pytest.warns(cudnn_jax.FallbackWarning, match="sdpa_backward"):
-        choices = cudnn_jax.explain(lambda: run(None))
-        actual = run(None)
-    assert [choice.implementation for choice in choices] == ["cudnn", "xla"]
-    assert_same(actual | {"lse": None}, run("xla") | {"lse": None})
+    choices = cudnn_jax.explain(lambda: run(None))
+    assert [choice.implementation for choice in choices] == ["cudnn", "triton"]
+    assert_same(run(None) | {"lse": None}, run("xla") | {"lse": None})
 
 
 @pytest.mark.parametrize(
