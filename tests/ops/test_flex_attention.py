@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import cudnn_jax
 from cudnn_jax import ops
@@ -49,10 +50,23 @@ def options_of(case, intervals):
     return options | {"intervals": intervals}
 
 
+@pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("name", MASKS)
-def test_helpers(name):
+def test_helpers(name, x64):
     make, expected = MASKS[name]
-    np.testing.assert_array_equal(*np.broadcast_arrays(jax.jit(make)().to_mask(LENGTH), expected))
+    with jax.enable_x64(x64):
+        mask = jax.jit(make)().to_mask(LENGTH)
+    np.testing.assert_array_equal(*np.broadcast_arrays(mask, expected))
+
+
+def test_ends_beyond_int32_do_not_wrap():
+    assert KeyIntervals(np.array([3 - 2**32]), 2**32 + 3).to_mask(8).all()
+
+
+def test_a_traced_offset_of_64_bits_may_be_negative():
+    with jax.enable_x64():
+        mask = causal(offset=jnp.int64(-5)).to_mask(LENGTH)
+    np.testing.assert_array_equal(mask[0, 0], COLUMN <= ROW - 5)
 
 
 @pytest.mark.parametrize("name", machine.sampled(MASKS, 7))
@@ -100,7 +114,7 @@ def test_random_intervals(seed):
 def test_blocks_outside_the_intervals_are_not_visited():
     """A weight of 0 would not stop their NaN."""
     case = Case(batch=1, queries=130, keys=512, heads=1)
-    inputs, intervals = case.inputs(), KeyIntervals(np.array([5, 384]), np.array([100, 600]))
+    inputs, intervals = case.inputs(), KeyIntervals([[5, 384]], [[100, 600]])
     spoilt = inputs | {name: inputs[name].at[:, 128:384].set(jnp.nan) for name in ("key", "value")}
     seen = np.broadcast_to(intervals.to_mask(512), case.logits_shape())
     options = {"intervals": intervals}
@@ -122,6 +136,17 @@ def test_intervals_follow_vmap_and_need_no_batch():
     mapped = jax.vmap(lambda q, k, v, n: attend(q, k, v, KeyIntervals.prefix_lm(40, n)))
     expected = attend(q, k, v, KeyIntervals.prefix_lm(40, prefixes), implementation="xla")
     assert_same(mapped(q, k, v, prefixes), expected)
+    assert_same(jax.vmap(attend)(q, k, v, KeyIntervals.prefix_lm(40, prefixes)), expected)
+
+
+def test_union_on_an_explicit_mesh():
+    def union(ids):
+        return (KeyIntervals.documents(ids) | KeyIntervals(0, 2)).to_mask(LENGTH)
+
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh):
+        mask = jax.jit(union)(jax.device_put(IDS, jax.P("x")))
+    np.testing.assert_array_equal(mask, SAME | (COLUMN < 2))
 
 
 @pytest.mark.parametrize(
@@ -130,7 +155,9 @@ def test_intervals_follow_vmap_and_need_no_batch():
         (lambda f: f(np.ones((8, 8), bool)), TypeError, "intervals must be an ops.KeyIntervals"),
         (lambda f: f(KeyIntervals(0.0, 3)), TypeError, "intervals.starts must hold integers"),
         (lambda f: f(KeyIntervals.causal(9)), ValueError, "intervals must broadcast to"),
-        (lambda f: f(KeyIntervals([0, 1], [1, 2, 3])), ValueError, "must broadcast together"),
+        (lambda f: f(KeyIntervals(0, np.arange(8))), ValueError, "one axis is ambiguous"),
+        (lambda f: f(KeyIntervals(0, 2**70)), ValueError, "intervals.stops holds an integer"),
+        (lambda f: f(KeyIntervals([[0, 1]], [[1, 2, 3]])), ValueError, "must broadcast together"),
         (lambda f: KeyIntervals.causal(8) | causal(), ValueError, "of both intervals must"),
         (lambda f: KeyIntervals.causal(8, offset=IDS), ValueError, "offset must be one integer"),
         (lambda f: KeyIntervals.window(8, None), TypeError, "local_window_size must be"),

@@ -92,4 +92,15 @@ BEYOND_CUDNN = {
         s + _read(TABLE.astype(jnp.bfloat16), h, j % 32) * _read(LABELS > 0, b, i)
     ),
     "powers": lambda s, b, h, i, j: (1 + s * s) ** jnp.tanh(s / 4) + (j % 3 - 1.0) ** (i % 3.0),
+    "exact_powers": lambda s, b, h, i, j: jnp.where(
+        ((i - j) ** 2.0 <= 49) | (j % 3.0 ** (i % 5) == 0), s, -jnp.inf
+    ),
+    "shifts": lambda s, b, h, i, j: (
+        s
+        + (2 ** (i % 4) + ((i << j % 40) >> 29) + ((i - j) >> j % 40) % 3) / 4
+        + (jax.lax.shift_right_logical(-1 - i, j % 40 - 2) % 5) / 4
+    ),
+    "nearest": lambda s, b, h, i, j: (
+        s + jnp.round((i - j) / 4) % 3 + jax.lax.round((i - j) / 2) % 2 + j * 1.0 // 3 % 2
+    ),
 }

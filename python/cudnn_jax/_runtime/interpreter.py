@@ -70,15 +70,18 @@ def _binary(builder: Any, *arguments: Any) -> Any:
     return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
-def _dot(builder: Any, a: Any, b: Any, *others: Any) -> Any:
-    """It would multiply the bits of bfloat16 as integers."""
+def _dot(builder: Any, a: Any, b: Any, total: Any, precision: Any, *others: Any) -> Any:
+    """It would multiply the bits of bfloat16 as integers, and keep those that TF32 drops."""
 
-    def wide(x: Any) -> Any:
-        if not x.dtype.is_bf16():
-            return x
-        return interpreter.TensorHandle(_convert(x.data, x.dtype, tl.float32, None), tl.float32)
+    def as_read(x: Any) -> Any:
+        if x.dtype.is_bf16():
+            return interpreter.TensorHandle(_convert(x.data, x.dtype, tl.float32, None), tl.float32)
+        if x.dtype.is_fp32() and precision.name == "TF32":
+            truncated = (x.data.view(np.int32) & ~0x1FFF).view(np.float32)
+            return interpreter.TensorHandle(truncated, tl.float32)
+        return x
 
-    return _create_dot(builder, wide(a), wide(b), *others)
+    return _create_dot(builder, as_read(a), as_read(b), total, precision, *others)
 
 
 def _patch_tensor(tensor: Any, scope: Any) -> None:

@@ -22,6 +22,8 @@ def array(name: str, x: Any) -> jax.Array:
         return jnp.asarray(x)
     except (TypeError, ValueError):
         raise TypeError(f"{name} must be an array, got {type(x).__name__}") from None
+    except OverflowError:
+        raise ValueError(f"{name} holds an integer that is too large for JAX") from None
 
 
 def real(name: str, x: Any) -> jax.Array:
@@ -111,6 +113,10 @@ def scalar(name: str, x: Any) -> jax.Array:
 
 
 def integers(name: str, x: Any) -> jax.Array:
+    if (given := _host_integers(x)) is not None:
+        held = jax.dtypes.canonicalize_dtype(given.dtype)
+        if (given.astype(held) != given).any():
+            raise ValueError(f"{name} must fit in {held}, unless jax_enable_x64 is set")
     x = array(name, x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got {x.dtype}")
@@ -119,9 +125,25 @@ def integers(name: str, x: Any) -> jax.Array:
 
 def indices(name: str, x: Any) -> jax.Array:
     """As int32. Wider values are clipped, so that none wraps around into range."""
-    x = integers(name, x)
+    if (x_on_host := _host_integers(x)) is not None:
+        return jnp.asarray(_saturated(x_on_host))
+    return _saturated(integers(name, x))
+
+
+def _host_integers(x: Any) -> np.ndarray | None:
+    """Before JAX drops their upper halves."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
+        return None
+    try:
+        given = np.asarray(x)
+    except (TypeError, ValueError):
+        return None
+    return given if np.issubdtype(given.dtype, np.integer) else None
+
+
+def _saturated(x: Any) -> Any:
     if not jnp.can_cast(x.dtype, jnp.int32):
-        x = jnp.clip(x, max(jnp.iinfo(x.dtype).min, -1), 2**31 - 1)
+        x = x.clip(max(jnp.iinfo(x.dtype).min, -(2**31)), 2**31 - 1)
     return x.astype(jnp.int32)
 
 

@@ -12,6 +12,7 @@ from tests.support import machine
 from tests.support.compare import assert_same
 
 pytestmark = pytest.mark.large
+both = pytest.mark.parametrize("implementation", ["cudnn", "triton"])
 
 
 @functools.partial(jax.jit, static_argnums=(1,))
@@ -45,13 +46,14 @@ def test_memory_is_linear_in_length():
     assert float(process.stdout) < 4
 
 
+@both
 @pytest.mark.parametrize("shape", [(2100, 256, 32, 128), (1, 1024, 16640, 128)], ids=str)
-def test_more_than_2_to_the_31_elements(shape):
+def test_more_than_2_to_the_31_elements(shape, implementation):
     """Checked at both ends of the batch and the heads, which are independent of the rest."""
     q = random(0, shape)
     k, v = (random(seed, (*shape[:2], shape[2] // 8, shape[3])) for seed in (1, 2))
     assert q.size > 2**31
-    results = both_passes("cudnn", q, k, v, q)
+    results = both_passes(implementation, q, k, v, q)
 
     def one_key_head(x, index):
         group = x.shape[2] // k.shape[2]
@@ -63,7 +65,8 @@ def test_more_than_2_to_the_31_elements(shape):
         assert_same([one_key_head(x, index) for x in results], list(expected))
 
 
-def test_shared_bias_of_more_than_2_to_the_31_elements():
+@both
+def test_shared_bias_of_more_than_2_to_the_31_elements(implementation):
     @functools.partial(jax.jit, static_argnums=0)
     def gradient(implementation, q, k, v, bias):
         attend = functools.partial(ops.sdpa_forward_jax, q, k, v, implementation=implementation)
@@ -71,10 +74,25 @@ def test_shared_bias_of_more_than_2_to_the_31_elements():
 
     inputs = [random(seed, (2, 4096, 132, 64)) for seed in range(3)]
     bias = random(3, (1, 132, 4096, 4096))
-    actual = gradient("cudnn", *inputs, bias)
+    actual = gradient(implementation, *inputs, bias)
     for head in (jnp.s_[:1], jnp.s_[-1:]):
         expected = gradient("xla", *(x[:, :, head] for x in inputs), bias[:, head])
         assert_same(actual[:, head], expected)
+
+
+def test_mask_of_more_than_2_to_the_31_elements():
+    @jax.jit
+    def masked(mask, q, k, v, d_out):
+        attend = functools.partial(ops.sdpa_forward_jax, mask=mask, implementation="triton")
+        out, pull_back = jax.vjp(attend, q, k, v)
+        return out, *pull_back(d_out)
+
+    length = 50_000
+    inputs = [random(seed, (1, length, 1, 64)) for seed in range(4)]
+    mask = jax.jit(lambda: jnp.tri(length, dtype=bool))()
+    actual, expected = masked(mask, *inputs), both_passes("cudnn", *inputs)
+    for end in (jnp.s_[:, :1000], jnp.s_[:, -1000:]):
+        assert_same([x[end] for x in actual], [x[end] for x in expected])
 
 
 def test_reproducible_backward_within_its_workspace():

@@ -138,6 +138,32 @@ def test_bias_that_stands_for_a_mask(dtype, lowest):
     assert_matches(hidden, {}, seen=seen, oracle_inputs=inputs, implementation="triton")
 
 
+@pytest.mark.parametrize("huge", [2e9, 1e12])
+def test_a_huge_bias_forces_its_key(huge):
+    inputs = long(batch=1, queries=20).inputs()
+    forced = np.arange(300) == 200
+    results = everything(inputs | {"bias": jnp.where(forced, huge, 0.0)[None, None, None]}, {})
+    expected = everything(inputs, {"mask": forced}, "xla")
+    assert_same(*([each["out"], each["value"]] for each in (results, expected)))
+    assert all(jnp.isfinite(x).all() for x in results.values())
+
+
+def test_float32_weights_sum_to_one():
+    q = jnp.zeros((1, 16, 1, 16))
+    np.testing.assert_array_equal(attend(q, q, q + 1), q + 1)
+
+
+def test_segment_ids_of_64_bits():
+    case = Case(batch=1, queries=40, keys=40, heads=1, is_causal=True, bottom_right=True)
+    ids = np.arange(40) // 9 % 3
+    expected = everything(case.inputs(), case.options() | {"query_segment_ids": ids}, "xla")
+    wide_ids = case.options() | {"query_segment_ids": ids * 2**32}
+    with pytest.raises(ValueError, match="query_segment_ids must fit in int32"):
+        everything(case.inputs(), wide_ids)
+    with jax.enable_x64():
+        assert_same(everything(case.inputs(), wide_ids), expected)
+
+
 def test_nan_in_a_query_is_not_hidden():
     inputs = long(batch=1).inputs()
     inputs["query"] = inputs["query"].at[0, 3, 1, 0].set(jnp.nan)
@@ -161,6 +187,7 @@ def test_gradients_of_slopes_and_of_what_score_mod_reads():
     def loss(learnt, implementation):
         def score_mod(s, b, h, i, j):
             near = jnp.square(learnt["points"][i] - learnt["points"][j]).sum() / 8
+            near += jnp.asarray(POINTS)[j, 0]  # It is fixed.
             return s * learnt["gain"] + learnt["table"][h, bucket(i - j)] - near
 
         options = {"is_causal": True, "alibi_slopes": learnt["slopes"], "precision": "highest"}

@@ -32,7 +32,8 @@ class KeyIntervals:
     @classmethod
     def causal(cls, queries: int, *, offset: ArrayLike = 0) -> "KeyIntervals":
         """Query `i` sees the keys up to `i + offset`, which is one integer or `[batch]`."""
-        return cls(jnp.int32(0), _positions(queries, offset) + 1)
+        stops = _positions(queries, offset) + 1
+        return cls(jnp.zeros_like(stops), stops)
 
     @classmethod
     def window(
@@ -69,7 +70,8 @@ class KeyIntervals:
     def prefix_lm(cls, queries: int, prefix_lengths: ArrayLike) -> "KeyIntervals":
         """Causal, but every query sees the prefix, whose length is one integer or `[batch]`."""
         prefix = _per_sequence("prefix_lengths", prefix_lengths)
-        return cls(jnp.int32(0), jnp.maximum(cls.causal(queries).stops, prefix))
+        stops = jnp.maximum(cls.causal(queries).stops, prefix)
+        return cls(jnp.zeros_like(stops), stops)
 
     def __or__(self, other: "KeyIntervals") -> "KeyIntervals":
         if not isinstance(other, KeyIntervals):
@@ -98,7 +100,7 @@ class KeyIntervals:
 
 def ends(intervals: KeyIntervals) -> list[jax.Array]:
     """The starts and the stops, as int32 of one shape with four dimensions."""
-    found = [check.indices(f"intervals.{n}", getattr(intervals, n)) for n in ("starts", "stops")]
+    found = [_end(f"intervals.{name}", getattr(intervals, name)) for name in ("starts", "stops")]
     shape = _joint("intervals.starts and intervals.stops", *(x.shape for x in found))
     if len(shape) > 4:
         raise ValueError(f"intervals must broadcast to {LAYOUT}, got {shape}")
@@ -108,13 +110,22 @@ def ends(intervals: KeyIntervals) -> list[jax.Array]:
 LAYOUT = "[batch, heads, queries, intervals]"
 
 
+def _end(name: str, x: Any) -> jax.Array:
+    x = check.indices(name, x)
+    if x.ndim == 1 and x.size > 1:
+        raise ValueError(
+            f"{name} must broadcast to {LAYOUT}, and one axis is ambiguous. Pass x[:, None] for "
+            "one interval for each query, or x[None] for intervals that all queries share."
+        )
+    return x
+
+
 def _aligned(a: KeyIntervals, b: KeyIntervals) -> list[list[jax.Array]]:
-    """Both starts and both stops, for the same queries."""
+    """Both starts and both stops, for the same queries and sharded alike."""
     pairs = list(zip(ends(a), ends(b), strict=True))
-    rows = _joint(
-        "the batch, heads and queries of both intervals", *(x.shape[:3] for x in pairs[0])
-    )
-    return [[jnp.broadcast_to(x, (*rows, x.shape[3])) for x in pair] for pair in pairs]
+    _joint("the batch, heads and queries of both intervals", *(x.shape[:3] for x in pairs[0]))
+    zeros = sum(x[..., :0].sum(3, jnp.int32, keepdims=True) for pair in pairs for x in pair)
+    return [[x + zeros for x in pair] for pair in pairs]
 
 
 def _joint(label: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:

@@ -15,9 +15,7 @@ from cudnn_jax.ops._sdpa import dropout, fp8, sinks
 from cudnn_jax.ops._sdpa.options import Options
 from cudnn_jax.ops._sdpa.triton import translation
 from cudnn_jax.ops._sdpa.triton.launches import Launches
-from cudnn_jax.ops._sdpa.triton.problem import (
-    Tiling,
-)
+from cudnn_jax.ops._sdpa.triton.problem import Tiling
 
 _DRAW = 2  # The definition's is 0, and cuDNN's are odd.
 _ENOUGH_PROGRAMS = 4 * kernels.PROCESSORS

@@ -109,13 +109,21 @@ class Problem:
         return self.scale > 0 and self.bias is None and self.score is None
 
     @property
-    def unit(self) -> float:
-        """The natural logit for which the kernels hold a 1."""
-        return self.scale if self.is_scaled_late else 1.0
+    def inner(self) -> float:
+        """A weight is `exp2((x * inner - shift) * outer)`.
+
+        With `outer` 1 that is one instruction, but it is not 0 at a peak that a huge bias made.
+        """
+        return self.scale * math.log2(math.e) if self.is_scaled_late else 1.0
 
     @property
-    def binary_unit(self) -> float:
-        return self.unit * math.log2(math.e)
+    def outer(self) -> float:
+        return 1.0 if self.is_scaled_late else math.log2(math.e)
+
+    @property
+    def shift_unit(self) -> float:
+        """The natural logit that a shift of 1 stands for."""
+        return math.log(2) if self.is_scaled_late else 1.0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,11 +6,14 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
+
 from cudnn_jax._runtime.step import Unsupported
 from cudnn_jax.ops._sdpa.triton.problem import Line, Score
 
 INT, FLOAT = "int32", "float32"
 _MOST_LINES = 1000
+_HIGHEST_PRODUCT = 16
 _HALVES = ("bfloat16", "float16")
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _CARRIERS = {"bool": "int1", FLOAT: FLOAT} | dict.fromkeys(_HALVES, FLOAT)
@@ -22,7 +25,8 @@ _FUNCTIONS |= {"log": "log", "rsqrt": "rsqrt", "sin": "sin", "sqrt": "sqrt_rn"}
 _ACTIVATIONS = {"tanh": "tanh", "logistic": "sigmoid"}
 _OTHERS = {"convert_element_type", "select_n", "integer_pow", "pow", "max", "min", "expm1", "log1p"}
 _OTHERS |= {"div", "rem", "neg", "not", "clamp", "sign", "square", "one_minus_square", "tan"}
-_OTHERS |= {"is_finite"}
+_SHIFTS = ("shift_left", "shift_right_logical", "shift_right_arithmetic")
+_OTHERS |= {"is_finite", "round", *_SHIFTS}
 
 
 def carrier(dtype: str) -> str:
@@ -123,6 +127,8 @@ class Registers:
                 return result
             case "integer_pow":
                 result = self._power(xs[0], params["y"], source)
+            case "round":
+                result = self._whole(xs[0], params["rounding_method"])
             case "pow":
                 result = self.apply(name, FLOAT, xs[0], self.convert(xs[1], dtypes[1], FLOAT))
             case _:
@@ -147,6 +153,8 @@ class Registers:
                 return self._add("function", x, constant=_FUNCTIONS[name])
             case _ if name in _ACTIVATIONS:
                 return self._add("activation", x, constant=_ACTIVATIONS[name])
+            case _ if name in _SHIFTS:
+                return self._shifted(name, dtype, *xs)
             case "max" | "min" | "expm1" | "log1p":
                 return self._add(name, *xs)
             case "div" if is_float:
@@ -183,14 +191,49 @@ class Registers:
         def of(name: str, *xs: int) -> int:
             return self.apply(name, FLOAT, *xs)
 
+        for whole in range(-_HIGHEST_PRODUCT, _HIGHEST_PRODUCT + 1):
+            if y == self.constant(whole, FLOAT):
+                return self._power(x, whole, FLOAT)
         zero, one, two, nan = (self.constant(each, FLOAT) for each in (0, 1, 2, math.nan))
-        size = of("exp", of("mul", y, of("log", of("abs", x))))
+        # In float32, 3 ** 2 would not be 9, and a mask that compares it would change.
+        base, exponent = (self._add("convert", v, dtype="float64") for v in (of("abs", x), y))
+        size = self._add("convert", of("exp", of("mul", exponent, of("log", base))), dtype=FLOAT)
         parity = of("abs", of("rem", y, two))
         odd = self.select(of("eq", parity, one), nan, of("neg", size))
         result = self.select(
             of("lt", x, zero), size, self.select(of("eq", parity, zero), odd, size)
         )
         return self.select(of("or", of("eq", y, zero), of("eq", x, one)), result, one)
+
+    def _whole(self, x: int, method: jax.lax.RoundingMethod) -> int:
+        def of(name: str, *xs: int) -> int:
+            return self.apply(name, FLOAT, *xs)
+
+        half, one, two = (self.constant(each, FLOAT) for each in (0.5, 1, 2))
+        low = of("floor", of("abs", x))
+        rest = of("sub", of("abs", x), low)
+        is_up = of("ge", rest, half)
+        if method == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+            is_up = self.select(of("eq", of("rem", low, two), one), of("gt", rest, half), is_up)
+        return of("mul", of("sign", x), self.select(is_up, low, of("add", low, one)))
+
+    def _shifted(self, name: str, dtype: str, x: int, amount: int) -> int:
+        """As in XLA, too large an amount shifts every bit out."""
+        signed = dtype.removeprefix("u")
+        unsigned, is_arithmetic = f"u{signed}", name.endswith("arithmetic")
+        kind = signed if is_arithmetic else unsigned
+        last = self.constant(int(signed.removeprefix("int")) - 1, unsigned)
+        amount = self.convert(amount, dtype, unsigned)
+        result = self._add(
+            "operator",
+            self.convert(x, dtype, kind),
+            self.convert(self.apply("min", unsigned, amount, last), unsigned, kind),
+            constant="__lshift__" if name == "shift_left" else "__rshift__",
+        )
+        if not is_arithmetic:
+            is_gone = self.apply("gt", unsigned, amount, last)
+            result = self.select(is_gone, result, self.constant(0, kind))
+        return self.convert(result, kind, dtype)
 
     def _power(self, x: int, exponent: int, dtype: str) -> int:
         one = self.constant(1, dtype)

@@ -22,7 +22,7 @@ def operands(arrays: Arrays, options: Options) -> Arrays:
         found["mask"] = blocks.real_keys(arrays, options)
     real_queries, real_keys = (positions.real_tokens(s, arrays, options) for s in ("query", "key"))
     if "query_segments" in arrays:
-        found |= {name: arrays[name] for name in ("query_segments", "key_segments")}
+        found |= _narrow_segments(arrays)
         arrays = _positions_in_segments(arrays, options) | arrays
     query, key = (x.reshape(len(x), -1) for x in positions.positions(arrays, options))
     if "key_positions" in arrays:
@@ -125,6 +125,20 @@ def _in_blocks(x: jax.Array, axis: int, size: int) -> jax.Array:
     return jnp.pad(x, padding, "edge").reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :])
 
 
+def _narrow_segments(arrays: Arrays) -> Arrays:
+    """As int32: wider ids become their ranks."""
+    found = {name: arrays[name] for name in ("query_segments", "key_segments")}
+    if all(x.dtype == jnp.int32 for x in found.values()):
+        return found
+    every = jnp.concatenate(list(found.values()), 1)
+    return {name: _below(ids, every) for name, ids in found.items()}
+
+
+def _below(ids: jax.Array, among: jax.Array, side: str = "left") -> jax.Array:
+    search = functools.partial(jnp.searchsorted, side=side, method="scan_unrolled")
+    return jax.vmap(search)(jnp.sort(among), ids)
+
+
 def _positions_in_segments(arrays: Arrays, options: Options) -> Arrays:
     """By sorting, where the definition compares every token with every other."""
     query, key = (
@@ -136,15 +150,11 @@ def _positions_in_segments(arrays: Arrays, options: Options) -> Arrays:
         for side in ("query", "key")
     )
 
-    def below(ids: jax.Array, among: jax.Array, side: str = "left") -> jax.Array:
-        search = functools.partial(jnp.searchsorted, side=side, method="scan_unrolled")
-        return jax.vmap(search)(jnp.sort(among), ids)
-
     def position(ids: jax.Array) -> jax.Array:
-        return jnp.argsort(jnp.argsort(ids)).astype(jnp.int32) - below(ids, ids)
+        return jnp.argsort(jnp.argsort(ids)).astype(jnp.int32) - _below(ids, ids)
 
     def count(among: jax.Array) -> jax.Array:
-        return below(query, among, "right") - below(query, among)
+        return _below(query, among, "right") - _below(query, among)
 
     surplus = count(key) - count(query) if options.bottom_right else 0
     return {"query_positions": position(query) + surplus, "key_positions": position(key)}

@@ -173,6 +173,10 @@ class _Translator:
                 return x
             case "squeeze" if isinstance(x, _View):
                 return x.without(params["dimensions"])
+            case "broadcast_in_dim" if not types[0].shape and math.prod(shape) > _LARGEST_ARRAY:
+                # Such as the tangent of a term that is not learnt.
+                number, origin = int(self._elements(x)), self.registers.constant(0, INT)
+                return _View(origin, shape, (0,) * len(shape), lambda _: number)
             case "dynamic_slice":
                 starts = dict(enumerate(int(self._elements(start)) for start in xs[1:]))
                 return self._slice(x, starts, dtypes[-2], shape)

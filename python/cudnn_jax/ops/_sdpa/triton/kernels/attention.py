@@ -6,7 +6,6 @@ import triton.language as tl
 from cudnn_jax.ops._sdpa.triton.kernels import logits, scores, tiles
 
 _INFINITY = tl.constexpr(float("inf"))
-_LN_2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.jit
@@ -36,9 +35,9 @@ def forward(
         j = first_key + tl.arange(0, T.streamed)[None, :]
         products = tiles.pair(q, tiles.take(keys, head // P.group, first_key, P.keys, T), P)
         x, _ = logits.from_products(products, given, i[:, None], j, interval, is_partial, P)
-        higher = tl.maximum(peak, tl.max(x, 1) * P.binary_unit)
+        higher = tl.maximum(peak, tl.max(x, 1) * P.inner)
         shift = tl.where(higher == -_INFINITY, 0.0, higher)
-        weights, decay = tl.exp2(x * P.binary_unit - shift[:, None]), tl.exp2(peak - shift)
+        weights, decay = logits.weigh(x, shift[:, None], P), tl.exp2((peak - shift) * P.outer)
         peak, total = higher, total * decay + tl.sum(weights, 1)
         v = tiles.take(values, head // P.group, first_key, P.values, T)
         weights = logits.dropped(weights, given, i[:, None], j, P)
@@ -50,9 +49,9 @@ def forward(
         tiles.write(out, mixed, batch, head, first, P.outs)
     at = _in_lse(batch, head, i, P)
     if lse is not None:
-        tl.store(lse + at, (peak + tl.log2(total)) * _LN_2, i < P.queries.length)
+        tl.store(lse + at, peak * P.shift_unit + tl.log(total), i < P.queries.length)
     if peaks is not None:
-        peak = tl.where(total == total, peak * _LN_2, total)
+        peak = tl.where(total == total, peak * P.shift_unit, total)
         tl.store(peaks + at, peak, i < P.queries.length)
 
 
@@ -73,7 +72,7 @@ def query_gradient(
     steps, row = tiles.route(plan, batch, head, block, PLAN, P.keys.length, P.key_block, T)
     i = first + tl.arange(0, T.held)
     at, is_real = _in_lse(batch, head, i, P), i < P.queries.length
-    binary_lse = tl.load(lse + at, is_real, -_INFINITY) * (1 / _LN_2)
+    shift = tl.load(lse + at, is_real, -_INFINITY) * (1 / P.shift_unit)
     interval = logits.first_interval(given, i[:, None], P)
     q = tiles.read(query, batch, head, first, P.queries, T.held)
     d_o = tiles.read(d_out, batch, head, first, P.outs, T.held)
@@ -81,12 +80,12 @@ def query_gradient(
     baseline = tl.sum(o.to(tl.float32) * d_o.to(tl.float32), 1)
     if d_lse is not None:
         baseline -= tl.load(d_lse + at, is_real, 0.0)
-    is_blind = binary_lse == -_INFINITY
-    binary_lse = tl.where(is_blind, _INFINITY, binary_lse)
+    is_blind = shift == -_INFINITY
+    shift = tl.where(is_blind, _INFINITY, shift)
     baseline = tl.where(is_blind, 0.0, baseline)
     if row_sums is not None:
         sums = _in_row_sums(row_sums, batch, head, i, P)
-        tl.store(sums, binary_lse, is_real)
+        tl.store(sums, shift, is_real)
         tl.store(sums + P.queries.length, baseline, is_real)
 
     if d_query is not None or d_terms is not None:
@@ -102,7 +101,7 @@ def query_gradient(
             )
             d_weights = tiles.pair(d_o, v, P)
             _, d_x = logits.gradients(
-                x, d_weights, binary_lse[:, None], baseline[:, None], given, i[:, None], j, P
+                x, d_weights, shift[:, None], baseline[:, None], given, i[:, None], j, P
             )
             d_q = tiles.mix(logits.to_scores(d_x, registers, P), k, d_q, P)
             if d_terms is not None:
@@ -146,7 +145,7 @@ def key_gradients(
         for step in tl.range(steps, num_stages=T.stages):
             first_query, is_partial = tiles.stop(row, step, PLAN, P.query_block, T)
             i = first_query + tl.arange(0, T.streamed)
-            binary_lse, baseline = _read_row_sums(row_sums, batch, head, i, P)
+            shift, baseline = _read_row_sums(row_sums, batch, head, i, P)
             q = tiles.take(queries, head, first_query, P.queries, T)
             d_o = tiles.take(d_outs, head, first_query, P.outs, T)
             x, registers = logits.from_products(
@@ -154,7 +153,7 @@ def key_gradients(
             )
             d_weights = tiles.pair(v, d_o, P)
             weights, d_x = logits.gradients(
-                x, d_weights, binary_lse[None, :], baseline[None, :], given, i[None, :], j, P
+                x, d_weights, shift[None, :], baseline[None, :], given, i[None, :], j, P
             )
             d_v = tiles.mix(weights, d_o, d_v, P)
             d_k = tiles.mix(logits.to_scores(d_x, registers, P), q, d_k, P)
@@ -194,7 +193,7 @@ def bias_gradient(
             batch, head, starts, stops, query_segments, key_segments,
             query_positions, key_positions, mask, bias, terms, seeds,
         )  # fmt: skip
-        binary_lse, baseline = _read_row_sums(row_sums, batch, head, i, P)
+        shift, baseline = _read_row_sums(row_sums, batch, head, i, P)
         q = tiles.read(query, batch, head, row * T.held, P.queries, T.held)
         d_o = tiles.read(d_out, batch, head, row * T.held, P.outs, T.held)
         k = tiles.read(key, batch, head // P.group, column * T.streamed, P.keys, T.streamed)
@@ -202,7 +201,7 @@ def bias_gradient(
         x, _ = logits.from_products(tiles.pair(q, k, P), given, i[:, None], j, None, True, P)
         d_weights = tiles.pair(d_o, v, P)
         total += logits.gradients(
-            x, d_weights, binary_lse[:, None], baseline[:, None], given, i[:, None], j, P
+            x, d_weights, shift[:, None], baseline[:, None], given, i[:, None], j, P
         )[1]
 
     i = i[:, None]
@@ -224,7 +223,7 @@ def _in_lse(batch, head, i, P: tl.constexpr):
 
 @triton.jit
 def _in_row_sums(row_sums, batch, head, i, P: tl.constexpr):
-    """It is `[batch, heads, 2, queries]`: the binary log-sum-exp, and the baseline."""
+    """It is `[batch, heads, 2, queries]`: the log-sum-exp as a shift, and the baseline."""
     return row_sums + (batch.to(tl.int64) * P.queries.heads + head) * (2 * P.queries.length) + i
 
 

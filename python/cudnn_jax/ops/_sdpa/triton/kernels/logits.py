@@ -42,7 +42,7 @@ def first_interval(given, i, P: tl.constexpr):
 
 @triton.jit
 def from_products(products, given, i, j, interval, is_partial, P: tl.constexpr):
-    """The logits in `P.unit`, -inf where hidden, and the registers of the score function."""
+    """The logits, perhaps unscaled and -inf where hidden, and the score function's registers."""
     logits = products if P.is_scaled_late else products * P.scale
     registers = (logits,)
     if P.score is not None:
@@ -63,9 +63,14 @@ def from_products(products, given, i, j, interval, is_partial, P: tl.constexpr):
 
 
 @triton.jit
-def gradients(logits, d_weights, lse, baseline, given, i, j, P: tl.constexpr):
-    """The weights after dropout, and the cotangent of the logits. `lse` is binary."""
-    weights = tl.exp2(logits * P.binary_unit - lse)
+def weigh(logits, shift, P: tl.constexpr):
+    return tl.exp2((logits * P.inner - shift) * P.outer)
+
+
+@triton.jit
+def gradients(logits, d_weights, shift, baseline, given, i, j, P: tl.constexpr):
+    """The weights after dropout, and the cotangent of the logits."""
+    weights = weigh(logits, shift, P)
     if P.score is not None:  # Past the last query it may give anything.
         weights = tl.where(i < P.queries.length, weights, 0.0)
     d_logits = weights * (dropped(d_weights, given, i, j, P) - baseline)
@@ -120,9 +125,8 @@ def _interval(given, i, number, P: tl.constexpr):
     at = i.to(tl.int64) * P.intervals.row_stride + number
     starts = tiles.of_head(given.starts, given.batch, given.head, P.intervals)
     stops = tiles.of_head(given.stops, given.batch, given.head, P.intervals)
-    return tl.load(starts + at, i < P.queries.length, 0), tl.load(
-        stops + at, i < P.queries.length, 0
-    )
+    is_real = i < P.queries.length
+    return tl.load(starts + at, is_real, 0), tl.load(stops + at, is_real, 0)
 
 
 @triton.jit
