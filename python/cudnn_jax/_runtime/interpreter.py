@@ -20,6 +20,9 @@ _binary_op = interpreter.InterpreterBuilder.binary_op
 _convert_float = interpreter._convert_float
 _create_dot = interpreter.InterpreterBuilder.create_dot
 _patch_lang_tensor = interpreter._patch_lang_tensor
+_scalar_dtype = functools.cache(interpreter._get_np_dtype)
+# It would work out whether each sum overflows, at a third of its time, and then assert nothing.
+_OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 def run(step: Step, arrays: Mapping[str, np.ndarray]) -> None:
@@ -45,6 +48,8 @@ def _patched() -> Iterator[None]:
 
     with (
         mock.patch.object(interpreter, "_convert_float", _convert),
+        mock.patch.object(interpreter, "_get_np_dtype", _numpy_dtype),
+        mock.patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
         mock.patch.object(triton.JITFunction, "__call__", call),
         mock.patch.object(interpreter.InterpreterBuilder, "binary_op", _binary),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
@@ -53,6 +58,11 @@ def _patched() -> Iterator[None]:
     ):
         stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
         yield
+
+
+def _numpy_dtype(kind: Any) -> np.dtype:
+    """It would build its table anew for every operation."""
+    return np.dtype(np.uint64) if kind.scalar.is_ptr() else _scalar_dtype(kind.scalar)
 
 
 def _convert(x: np.ndarray, source: Any, target: Any, rounding: Any) -> np.ndarray:

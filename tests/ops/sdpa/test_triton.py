@@ -92,7 +92,7 @@ def test_positions_at_the_ends_of_their_range():
 
 @pytest.mark.parametrize("number", [1, 2])
 def test_tiles_for_less_shared_memory(number):
-    case = long(bias="ts", is_causal=True, key_heads=1, batch=1)
+    case = long(bias="ts", is_causal=True, key_heads=1, batch=1, queries=140, keys=140)
     with own_kernels.configuration(number), mock.patch.object(passes, "_ENOUGH_PROGRAMS", 1):
         assert_matches(case.inputs(), case.options(), implementation="triton")
 
