@@ -108,7 +108,7 @@ def _run_stages(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
         # As a primitive's, each output has to vary over all the lanes and shards that any input
         # does. Otherwise each of them would add the whole of its cotangent. XLA drops this zero.
         zero: Any = sum(jax.lax.stop_gradient(x[:0]).astype(jnp.float32).sum() for x in operands)
-        outputs = set(call.results) - call.op.statistics
+        outputs = [name for name in call.results if name not in call.op.statistics]
         results |= {name: results[name] + zero.astype(results[name].dtype) for name in outputs}
     return [results[name] for name in call.results]
 

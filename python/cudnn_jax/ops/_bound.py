@@ -115,7 +115,7 @@ def _forward(
         checkpoint_name=checkpoint_name,
         extras=[*residuals, *statistics],
     )
-    shown = outputs.keys() - residuals.difference(statistics)
+    shown = op.in_order(outputs.keys() - residuals.difference(statistics))
     saved = {name: x for name, x in outputs.items() if name in residuals}
     return {name: _lowered(outputs[name], _added(op, inputs)) for name in shown}, saved
 

@@ -57,7 +57,7 @@ def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     d_x = norm.tiling.unpack(written.pop("d_x"), x.shape)
     gradients |= dict.fromkeys(("x", "pre_add"), d_x + arrays.get("d_sum", 0))
     one_row = dataclasses.replace(norm.tiling, shape=norm.parameter_shape)
-    for name in parameters.keys() & arrays.keys() if norm.is_fused else ():
+    for name in sorted(parameters.keys() & arrays.keys()) if norm.is_fused else ():
         gradients[name] = one_row.unpack(written[f"d_{name}"], arrays[name].shape)
     return {n: gradients[primal(n)].astype(arrays[primal(n)].dtype) for n in request.wanted}
 

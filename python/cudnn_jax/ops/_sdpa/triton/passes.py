@@ -25,7 +25,7 @@ _TERM_COPY_WORDS = 2**22
 def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     wanted = {*request.wanted, *["out", "lse"] * ("sinks" in arrays)}
     wanted |= {"out"} if fp8.is_fp8(arrays["query"]) else set()
-    attend = functools.partial(_forward, options=options, request=request.wanting(*wanted))
+    attend = functools.partial(_forward, options=options, request=request.wanting(*sorted(wanted)))
     with_sinks = functools.partial(sinks.forward, attend, options=options)
     return fp8.forward(with_sinks, arrays, jnp.bfloat16)
 
@@ -66,7 +66,7 @@ def _backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
         gradients |= _key_gradients(launches, reads, wanted)
     if "d_bias" in wanted:
         gradients["d_bias"] = _bias_gradient(launches, reads)
-    for name in gradients.keys() & {"d_query", "d_key", "d_value"}:
+    for name in sorted(gradients.keys() & {"d_query", "d_key", "d_value"}):
         gradients[name] = gradients[name][..., : arrays[primal(name)].shape[3]]
     return {name: x.astype(arrays[primal(name)].dtype) for name, x in gradients.items()}
 
