@@ -19,13 +19,14 @@ from benchmarks import (
     products,
     report,
     serving,
+    sparse,
 )
 from cudnn_jax._primitive import ffi
 from cudnn_jax._runtime import native
 
 
 def all_rows() -> list[harness.Row]:
-    families = attention, attention_options, serving, products, memory_bound
+    families = attention, attention_options, serving, products, memory_bound, sparse
     return [row for family in families for row in family.rows()]
 
 

@@ -13,6 +13,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 LEVEL = 0.03
 _FAMILIES = {
     "Attention": ("sdpa/", "paged/"),
+    "Attention on our own kernels": ("sparse/",),
     "Fusions": ("conv/", "matmul/", "fuse/", "resnet50/"),
     "Norms, pooling and causal convolution": ("norm/", "pool/", "causal/"),
 }
@@ -42,7 +43,12 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
 - **`sdpa/chain`.** The calls replay as one CUDA graph, so the GPU's time per launch is the limit.
   `jax.nn`'s cuDNN path is limited by the host instead, so its time varies widely with the CPU.
   At this size XLA's own kernels beat both.
-- **Fusions that run on XLA.** Both sides are then the same code, and a difference is noise.
+- **float32 attention.** The forward pass is cuDNN's, whose float32 kernel is slow. Its memory is
+  linear in the length, and that of `jax.nn`'s default is not.
+- **Fusions that run on XLA.** Both sides then run XLA's kernels, tuned anew for each program.
+- **`norm/instance`, forward + backward.** Each of our passes is near the limit, and the gap is
+  under one read of `x`. XLA can share that read between the passes here, where the cotangent does
+  not depend on the output. Whether it does has not been profiled.
 
 Softcap, ALiBi and score functions add arithmetic for every logit, which the forward pass feels
 most. Nearly all of softcap's cost is the `tanh` itself.
@@ -62,13 +68,16 @@ the host's dispatch would limit it, so each candidate is called {repeats} times 
 "Of limit" is the least time that the row's arithmetic or memory traffic allows, over ours. The
 limits are measured at the start of a run; the last gave {flops:.0f} TFLOP/s for a large product,
 and {bytes:.2f} TB/s for a copy. A row that only reads can pass the copy's rate. Each array counts
-once, except that batch, instance and group norms must read their inputs twice. The share of a
-backward pass alone comes from the difference between the two tables.
+once, except that batch, instance and group norms must read their inputs twice. That overstates the
+share of a strided 1x1 convolution, which skips most of its input, and understates that of
+`norm/residual`, whose two cotangents are one array. The share of a backward pass alone comes from
+the difference between the two tables.
 
 A baseline is our own call without the row's option, timed in the same turns. Where no peer has the
-option, "plain JAX" is `implementation="xla"`. In a fusion's row it is the same formula written with
-`jax.lax` and `jax.nn`, and for norms and pooling it is Flax's layers, whose variance takes one
-pass. Ours is then tuned, and "Runs on" gives the winner of each op or piece.
+option, "plain JAX" is `implementation="xla"`, or in a block-sparse row a gather of the keys.
+In a fusion's row it is the same formula written with `jax.lax` and `jax.nn`, and for norms and
+pooling it is Flax's layers, whose variance takes one pass. Ours is then tuned, and "Runs on" gives
+the winner of each op or piece.
 The rows `resnet50/*` are the distinct convolutions of ResNet-50 v1.5.
 
 FlashAttention-3 is `flash-attn3-jax` 0.2.3. FlexAttention is PyTorch's, compiled, with its block

@@ -1,0 +1,105 @@
+"""Attention on our own kernels: block-sparse, under a mask, and in float32."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import attention
+from benchmarks.attention_options import PLAIN_JAX, SHAPE
+from benchmarks.harness import OURS, Row
+from cudnn_jax import ops
+
+_VIDEO = (1, 32768, 12, 128)
+_DENSITY = 0.1
+_DEFAULT = "jax.nn default"
+
+_ours = functools.partial(ops.sdpa_forward_jax, implementation="triton")
+
+
+def _on_cudnn(*inputs: jax.Array, is_causal: bool = False, **_: Any) -> jax.Array:
+    return ops.sdpa_forward_jax(*inputs, is_causal=is_causal, implementation="cudnn")
+
+
+def _gathered(*inputs: jax.Array, block_indices: jax.Array) -> jax.Array:
+    """One head at a time, on copies of the keys that each block of queries sees."""
+    blocks, size = block_indices.shape[1], inputs[0].shape[-1]
+
+    def of_head(arrays: Any) -> jax.Array:
+        indices, query, *others = arrays
+        seen = (x[indices].reshape(blocks, -1, 1, size) for x in others)
+        return jax.nn.dot_product_attention(query[:, :, None], *seen).reshape(-1, size)
+
+    by_head = (x[0].swapaxes(0, 1).reshape(x.shape[2], blocks, -1, size) for x in inputs)
+    return jax.lax.map(jax.checkpoint(of_head), (block_indices, *by_head)).swapaxes(0, 1)[None]
+
+
+def _block_sparse(size: int) -> Row:
+    _, length, heads, _ = _VIDEO
+    blocks = length // size
+    slots = round(blocks * _DENSITY)
+    order = np.random.default_rng(0).random((heads, blocks, blocks)).argsort()
+    ours = functools.partial(
+        ops.block_sparse_attention_forward_jax, block_size=size, implementation="triton"
+    )
+    description = f"{slots} of {blocks} blocks of {size}, at random"
+    return dataclasses.replace(
+        attention.row(f"sparse/blocks-{size}", description, _VIDEO, visible=slots / blocks),
+        candidates={OURS: ours, PLAIN_JAX: _gathered},
+        constants={"block_indices": order[..., :slots].astype(np.int32)},
+        baselines={"dense": _on_cudnn},
+    )
+
+
+def _causal_mask() -> Row:
+    on_cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    batch, length, _, _ = SHAPE
+    return dataclasses.replace(
+        attention.row("sparse/mask", "causal, as booleans [B, 1, T, S]", SHAPE, visible=0.5),
+        candidates={OURS: _ours, "jax.nn cudnn": on_cudnn},
+        constants={"mask": np.tile(np.tri(length, dtype=bool), (batch, 1, 1, 1))},
+        baselines={"causal": functools.partial(_on_cudnn, is_causal=True)},
+    )
+
+
+def _triangle() -> Row:
+    size, description = 768, "bias [1, N, T, S] and mask [B, 1, 1, S]"
+    return dataclasses.replace(
+        attention.row("sparse/triangle", description, (size, size, 4, 32), bias=(1, 4, size, size)),
+        candidates={OURS: _ours, _DEFAULT: jax.nn.dot_product_attention},
+        constants={"mask": np.random.default_rng(0).random((size, 1, 1, size)) < 0.9},
+    )
+
+
+def _float32(head_dim: int, is_causal: bool) -> Row:
+    """Its forward pass is cuDNN's."""
+
+    def widened(*inputs: jax.Array) -> list[jax.Array]:
+        return [x.astype(jnp.float32) for x in inputs]
+
+    functions: Any = {OURS: ops.sdpa_forward_jax, _DEFAULT: jax.nn.dot_product_attention}
+    row = attention.row(
+        f"sparse/float32-{head_dim}",
+        f"float32, {'' if is_causal else 'not '}causal",
+        (2, 4096, 16, head_dim),
+        visible=1 if is_causal else 2,  # The limit is measured in bfloat16, and TF32's is half.
+    )
+    return dataclasses.replace(
+        row,
+        candidates={n: functools.partial(f, is_causal=is_causal) for n, f in functions.items()},
+        prepare=dict.fromkeys(functions, widened),
+    )
+
+
+def rows() -> list[Row]:
+    return [
+        _block_sparse(64),
+        _block_sparse(128),
+        _causal_mask(),
+        _triangle(),
+        _float32(64, is_causal=False),
+        _float32(128, is_causal=True),
+    ]
