@@ -20,7 +20,7 @@ PLAIN_JAX = "plain JAX"
 attend = functools.partial(ops.sdpa_forward_jax, implementation="cudnn")
 
 
-def _ignoring_constants(function: Function) -> Function:
+def ignoring_constants(function: Function) -> Function:
     return lambda *inputs, **_: function(*inputs)
 
 
@@ -32,7 +32,7 @@ def _causal(name: str, description: str, constants: Any = (), **options: Any) ->
         row,
         candidates={OURS: ours, PLAIN_JAX: functools.partial(ours, implementation="xla")},
         constants=dict(constants),
-        baselines={"causal": _ignoring_constants(functools.partial(attend, is_causal=True))},
+        baselines={"causal": ignoring_constants(functools.partial(attend, is_causal=True))},
     )
 
 

@@ -9,19 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import attention
-from benchmarks.attention_options import PLAIN_JAX, SHAPE
-from benchmarks.harness import OURS, Row
+from benchmarks.attention_options import PLAIN_JAX, SHAPE, attend, ignoring_constants
+from benchmarks.harness import OURS, Function, Row
 from cudnn_jax import ops
 
 _VIDEO = (1, 32768, 12, 128)
 _DENSITY = 0.1
-_DEFAULT = "jax.nn default"
-
-_ours = functools.partial(ops.sdpa_forward_jax, implementation="triton")
 
 
-def _on_cudnn(*inputs: jax.Array, is_causal: bool = False, **_: Any) -> jax.Array:
-    return ops.sdpa_forward_jax(*inputs, is_causal=is_causal, implementation="cudnn")
+def _against(peer: str, implementation: str | None, **options: Any) -> dict[str, Function]:
+    every = attention.candidates_with(**options)
+    return {OURS: functools.partial(every[OURS], implementation=implementation), peer: every[peer]}
 
 
 def _gathered(*inputs: jax.Array, block_indices: jax.Array) -> jax.Array:
@@ -50,18 +48,17 @@ def _block_sparse(size: int) -> Row:
         attention.row(f"sparse/blocks-{size}", description, _VIDEO, visible=slots / blocks),
         candidates={OURS: ours, PLAIN_JAX: _gathered},
         constants={"block_indices": order[..., :slots].astype(np.int32)},
-        baselines={"dense": _on_cudnn},
+        baselines={"dense": ignoring_constants(attend)},
     )
 
 
 def _causal_mask() -> Row:
-    on_cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
     batch, length, _, _ = SHAPE
     return dataclasses.replace(
         attention.row("sparse/mask", "causal, as booleans [B, 1, T, S]", SHAPE, visible=0.5),
-        candidates={OURS: _ours, "jax.nn cudnn": on_cudnn},
+        candidates=_against("jax.nn cudnn", "triton"),
         constants={"mask": np.tile(np.tri(length, dtype=bool), (batch, 1, 1, 1))},
-        baselines={"causal": functools.partial(_on_cudnn, is_causal=True)},
+        baselines={"causal": ignoring_constants(functools.partial(attend, is_causal=True))},
     )
 
 
@@ -69,7 +66,7 @@ def _triangle() -> Row:
     size, description = 768, "bias [1, N, T, S] and mask [B, 1, 1, S]"
     return dataclasses.replace(
         attention.row("sparse/triangle", description, (size, size, 4, 32), bias=(1, 4, size, size)),
-        candidates={OURS: _ours, _DEFAULT: jax.nn.dot_product_attention},
+        candidates=_against("jax.nn default", "triton"),
         constants={"mask": np.random.default_rng(0).random((size, 1, 1, size)) < 0.9},
     )
 
@@ -80,7 +77,7 @@ def _float32(head_dim: int, is_causal: bool) -> Row:
     def widened(*inputs: jax.Array) -> list[jax.Array]:
         return [x.astype(jnp.float32) for x in inputs]
 
-    functions: Any = {OURS: ops.sdpa_forward_jax, _DEFAULT: jax.nn.dot_product_attention}
+    candidates = _against("jax.nn default", None, is_causal=is_causal)
     row = attention.row(
         f"sparse/float32-{head_dim}",
         f"float32, {'' if is_causal else 'not '}causal",
@@ -88,9 +85,7 @@ def _float32(head_dim: int, is_causal: bool) -> Row:
         visible=1 if is_causal else 2,  # The limit is measured in bfloat16, and TF32's is half.
     )
     return dataclasses.replace(
-        row,
-        candidates={n: functools.partial(f, is_causal=is_causal) for n, f in functions.items()},
-        prepare=dict.fromkeys(functions, widened),
+        row, candidates=candidates, prepare=dict.fromkeys(candidates, widened)
     )
 
 

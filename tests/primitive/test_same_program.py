@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import cudnn_jax
 from cudnn_jax._doctor import PROBES
 from tests.support import machine
+from tests.support.own_kernels import with_gradients
 
 CASES = {
     **PROBES,
@@ -17,18 +18,18 @@ CASES = {
 }
 
 
-def both_passes(call, *inputs):
-    out, pull_back = jax.vjp(call, *inputs)
-    return pull_back(out)
+def run(probe, inputs):
+    def call(inputs):
+        return probe.call(*inputs, implementation=probe.kernel)
+
+    return with_gradients(call, inputs) if probe.has_backward else call(inputs)
 
 
 def print_digests():
     for name, probe in CASES.items():
-        call = functools.partial(probe.call, implementation=probe.kernel)
-        call = functools.partial(both_passes, call) if probe.has_backward else call
         types = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in probe.shapes]
         with cudnn_jax.testing.emulate():
-            text = jax.jit(call).lower(*types).as_text()
+            text = jax.jit(functools.partial(run, probe)).lower(types).as_text()
         print(name, hashlib.sha256(text.encode()).hexdigest())
 
 

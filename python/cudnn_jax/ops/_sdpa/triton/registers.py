@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -139,10 +139,7 @@ class Registers:
         """A primitive without parameters, on operands of `dtype`."""
         x, is_float = xs[0], carrier(dtype) == FLOAT
         number = functools.partial(self.constant, dtype=dtype)
-
-        def of(name: str, *xs: int) -> int:
-            return self.apply(name, dtype, *xs)
-
+        of = self._operations(dtype)
         if dtype == "bool" and name not in ("and", "or", "xor", "not"):
             result = self.apply(name, INT, *(self.convert(each, dtype, INT) for each in xs))
             return result if name in _OPERATORS else self.convert(result, INT, dtype)
@@ -187,10 +184,11 @@ class Registers:
         assert name == "pow"
         return self._real_power(*xs)
 
-    def _real_power(self, x: int, y: int) -> int:
-        def of(name: str, *xs: int) -> int:
-            return self.apply(name, FLOAT, *xs)
+    def _operations(self, dtype: str) -> Callable[..., int]:
+        return lambda name, *xs: self.apply(name, dtype, *xs)
 
+    def _real_power(self, x: int, y: int) -> int:
+        of = self._operations(FLOAT)
         for whole in range(-_HIGHEST_PRODUCT, _HIGHEST_PRODUCT + 1):
             if y == self.constant(whole, FLOAT):
                 return self._power(x, whole, FLOAT)
@@ -206,9 +204,7 @@ class Registers:
         return self.select(of("or", of("eq", y, zero), of("eq", x, one)), result, one)
 
     def _whole(self, x: int, method: jax.lax.RoundingMethod) -> int:
-        def of(name: str, *xs: int) -> int:
-            return self.apply(name, FLOAT, *xs)
-
+        of = self._operations(FLOAT)
         half, one, two = (self.constant(each, FLOAT) for each in (0.5, 1, 2))
         low = of("floor", of("abs", x))
         rest = of("sub", of("abs", x), low)
