@@ -46,9 +46,9 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
 - **float32 attention.** The forward pass is cuDNN's, whose float32 kernel is slow. Its memory is
   linear in the length, and that of `jax.nn`'s default is not.
 - **Fusions that run on XLA.** Both sides then run XLA's kernels, tuned anew for each program.
-- **`norm/instance`, forward + backward.** Each of our passes is near the limit, and the gap is
-  under one read of `x`. XLA can share that read between the passes here, where the cotangent does
-  not depend on the output. Whether it does has not been profiled.
+- **`norm/instance`, forward + backward.** The gap is under one read of `x`. XLA can share that
+  read between the passes here, where the cotangent does not depend on the output. Whether it does
+  has not been profiled.
 
 Softcap, ALiBi and score functions add arithmetic for every logit, which the forward pass feels
 most. Nearly all of softcap's cost is the `tanh` itself.
@@ -77,7 +77,7 @@ A baseline is our own call without the row's option, timed in the same turns. Wh
 option, "plain JAX" is `implementation="xla"`, or in a block-sparse row a gather of the keys.
 In a fusion's row it is the same formula written with `jax.lax` and `jax.nn`, and for norms and
 pooling it is Flax's layers, whose variance takes one pass. Ours is then tuned, and "Runs on" gives
-the winner of each op or piece.
+the winner of each op or piece. Where that is "xla", the time is of our JAX definition.
 The rows `resnet50/*` are the distinct convolutions of ResNet-50 v1.5.
 
 FlashAttention-3 is `flash-attn3-jax` 0.2.3. FlexAttention is PyTorch's, compiled, with its block
