@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import subprocess
+import tempfile
 from unittest import mock
 
 import jax
@@ -12,6 +14,7 @@ import pytest
 import cudnn_jax
 from cudnn_jax import ops
 from cudnn_jax.ops._sdpa.triton import passes
+from cudnn_jax._runtime.kernels import compiled
 from tests.support import machine, own_kernels
 from tests.support.attention import Case, assert_matches, cotangents_for, ours
 from tests.support.attention_cases import (
@@ -41,6 +44,7 @@ OWN_CASES = [
     long(scale=-0.3, is_causal=True, max_logit=True),
     long(window=(40, -5)),
     long(bias="s", key_heads=1),
+    long(mask="ts", keys=289),
     long(bias="bt", softcap=2.0),
     *(long(score_mod=name, is_causal=i % 2 == 0) for i, name in enumerate(BEYOND_CUDNN)),
 ]
@@ -343,3 +347,27 @@ def test_kernels_compile(case):
     own_kernels.assert_compiles(
         lambda x: ours(x, options, cotangents_for(x), False, "triton"), inputs
     )
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        long(head_dim=128, mask="ts"),
+        long(head_dim=128, segments=SCATTERED),
+        Case(queries=256, keys=256, bias="nts", is_causal=True),
+    ],
+    ids=str,
+)
+def test_hiding_logits_does_not_spoil_the_compiled_forward_pass(case):
+    from triton import knobs
+
+    (choice,) = cudnn_jax.explain(lambda x: attend(**x, **case.options()), case.inputs())
+    step = choice.steps[-1]
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(bytes.fromhex(compiled(step, 90).kernel.compiled["binary"]))
+        cubin.flush()
+        code = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", cubin.name])
+    tiling = step.kernel.constants["T"]
+    logits_of_a_thread = tiling.held * tiling.streamed // (32 * tiling.warps)
+    assert logits_of_a_thread <= code.count(b"EX2") < 2 * logits_of_a_thread
+    assert code.count(b"WARPGROUP.DEPBAR") < code.count(b"HGMMA")

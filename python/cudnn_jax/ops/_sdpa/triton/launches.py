@@ -154,6 +154,7 @@ def _problem(reads: Arrays, options: Options, precision: str, score: Score | Non
         block(key),
         reads["starts"].shape[3] if "starts" in reads else 0,
         layout("starts"),
+        "query_segments" in reads,
         layout("mask"),
         layout("bias"),
         hiding_limit(reads.get("bias", reads["query"]).dtype),

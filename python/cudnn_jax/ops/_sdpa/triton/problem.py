@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 SMALLEST_TILE, LARGEST_TILE = 16, 128
+MASK_BITS = 32
+"""A mask reaches the kernels as words, each with a bit for this many keys."""
 EMPTY, PARTIAL, FULL = range(3)
 """How much of a block of logits is visible. The least of two kinds is that of both masks."""
 
@@ -93,6 +95,7 @@ class Problem:
     """The blocks of logits that a plan lists. A kernel's tiles divide them."""
     interval_count: int
     intervals: Layout | None
+    has_segments: bool
     mask: Layout | None
     bias: Layout | None
     hiding_bias: float
@@ -102,6 +105,13 @@ class Problem:
     @property
     def group(self) -> int:
         return self.queries.heads // self.keys.heads
+
+    @property
+    def reads_rows_to_hide(self) -> bool:
+        """Whether a partly hidden tile takes a load for each of its queries."""
+        return bool(
+            self.has_segments or self.interval_count > 1 or (self.mask and self.mask.row_stride)
+        )
 
     @property
     def is_scaled_late(self) -> bool:

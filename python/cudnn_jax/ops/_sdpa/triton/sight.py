@@ -10,7 +10,7 @@ from cudnn_jax._runtime import kernels
 from cudnn_jax.ops._sdpa import blocks, positions, scores
 from cudnn_jax.ops._sdpa.options import Options
 from cudnn_jax.ops._sdpa.positions import POSITION_LIMIT, Side, keep
-from cudnn_jax.ops._sdpa.triton.problem import EMPTY, FULL, PARTIAL, Problem
+from cudnn_jax.ops._sdpa.triton.problem import EMPTY, FULL, MASK_BITS, PARTIAL, Problem
 
 _WIDEST_CHUNK = 1024
 
@@ -20,6 +20,8 @@ def operands(arrays: Arrays, options: Options) -> Arrays:
     found: Arrays = {name: arrays[name] for name in ("mask", "starts", "stops") if name in arrays}
     if "block_sizes" in arrays:
         found["mask"] = blocks.real_keys(arrays, options)
+    if "mask" in found:
+        found["mask"] = _as_words(found["mask"])
     real_queries, real_keys = (positions.real_tokens(s, arrays, options) for s in ("query", "key"))
     if "query_segments" in arrays:
         found |= _narrow_segments(arrays)
@@ -61,8 +63,9 @@ def kinds(arrays: Arrays, seen: Arrays, options: Options, problem: Problem) -> j
     if "starts" in seen:
         found.append(_of_intervals(seen, problem))
     if "mask" in seen:
-        mask = _in_blocks(_in_blocks(seen["mask"], 3, sizes[1]), 2, sizes[0])
-        found.append(_kind(mask.any(5).any(3), mask.all(5).all(3)))
+        words = _in_blocks(seen["mask"], 3, kernels.blocks(sizes[1], MASK_BITS))
+        words = _in_blocks(words, 2, sizes[0])
+        found.append(_kind((words != 0).any((3, 5)), (words == -1).all((3, 5))))
     if not found:
         return None
     is_whole = (jnp.arange(counts[1]) + 1) * sizes[1] <= lengths[1]
@@ -116,6 +119,12 @@ def _of_intervals(seen: Arrays, problem: Problem) -> jax.Array:
 
 def _kind(is_met: jax.typing.ArrayLike, is_covered: jax.Array) -> jax.Array:
     return jnp.where(is_covered, FULL, jnp.where(is_met, PARTIAL, EMPTY))
+
+
+def _as_words(mask: jax.Array) -> jax.Array:
+    whole = jnp.pad(mask, [(0, 0)] * 3 + [(0, -mask.shape[3] % MASK_BITS)], "edge")
+    bits = whole.reshape(*mask.shape[:3], -1, MASK_BITS).astype(jnp.int32)
+    return (bits << jax.lax.broadcasted_iota(jnp.int32, bits.shape, 4)).sum(4, jnp.int32)
 
 
 def _in_blocks(x: jax.Array, axis: int, size: int) -> jax.Array:

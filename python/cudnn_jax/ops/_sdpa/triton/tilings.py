@@ -63,6 +63,8 @@ def choices(kernel: str, problem: Problem, itemsize: int, held: int, streamed: i
     width = max(problem.keys.width, problem.values.width)
     listed = next(each for widest, each in table.items() if width <= widest)
     is_plain = not (problem.bias or problem.score or problem.dropout_rate)
+    if kernel == "forward" and problem.reads_rows_to_hide:
+        is_plain = False  # With a row for each thread, Triton would compute the softmax twice.
     best = listed[0] if is_plain and listed[0].held <= held else listed[-1]
     warps = 4 if held < best.held and width <= 128 else best.warps
     held, streamed = min(held, best.held), min(streamed, best.streamed)

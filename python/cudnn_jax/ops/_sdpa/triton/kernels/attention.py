@@ -1,4 +1,7 @@
-"""Attention's Triton kernels. Each result is written by one program, so its bits are fixed."""
+"""Attention's Triton kernels. Each result is written by one program, so its bits are fixed.
+
+A loop is guarded by `if steps > 0`, or ptxas may wait for each tensor-core instruction in it.
+"""
 
 import triton
 import triton.language as tl
@@ -30,18 +33,21 @@ def forward(
     peak = tl.full([T.held], -_INFINITY, tl.float32)
     total = tl.zeros([T.held], tl.float32)
     mixed = tl.zeros([T.held, P.values.width], tl.float32)
-    for step in tl.range(steps, num_stages=T.stages):
-        first_key, is_partial = tiles.stop(row, step, PLAN, P.key_block, T)
-        j = first_key + tl.arange(0, T.streamed)[None, :]
-        products = tiles.pair(q, tiles.take(keys, head // P.group, first_key, P.keys, T), P)
-        x, _ = logits.from_products(products, given, i[:, None], j, interval, is_partial, P)
-        higher = tl.maximum(peak, tl.max(x, 1) * P.inner)
-        shift = tl.where(higher == -_INFINITY, 0.0, higher)
-        weights, decay = logits.weigh(x, shift[:, None], P), tl.exp2((peak - shift) * P.outer)
-        peak, total = higher, total * decay + tl.sum(weights, 1)
-        v = tiles.take(values, head // P.group, first_key, P.values, T)
-        weights = logits.dropped(weights, given, i[:, None], j, P)
-        mixed = tiles.mix(weights, v, mixed * decay[:, None], P)
+    if steps > 0:
+        for step in tl.range(steps, num_stages=T.stages):
+            first_key, is_partial = tiles.stop(row, step, PLAN, P.key_block, T)
+            j = first_key + tl.arange(0, T.streamed)[None, :]
+            products = tiles.pair(q, tiles.take(keys, head // P.group, first_key, P.keys, T), P)
+            x, _ = logits.from_products(
+                products, given, i[:, None], j, first_key, interval, is_partial, P
+            )
+            higher = tl.maximum(peak, tl.max(x, 1) * P.inner)
+            shift = tl.where(higher == -_INFINITY, 0.0, higher)
+            weights, decay = logits.weigh(x, shift[:, None], P), tl.exp2((peak - shift) * P.outer)
+            peak, total = higher, total * decay + tl.sum(weights, 1)
+            v = tiles.take(values, head // P.group, first_key, P.values, T)
+            weights = logits.dropped(weights, given, i[:, None], j, P)
+            mixed = tiles.mix(weights, v, mixed * decay[:, None], P)
 
     is_blind = total == 0
     if out is not None:
@@ -91,22 +97,23 @@ def query_gradient(
     if d_query is not None or d_terms is not None:
         keys, values = tiles.stream(key, batch, P.keys, T), tiles.stream(value, batch, P.values, T)
         d_q = tl.zeros([T.held, P.queries.width], tl.float32)
-        for step in tl.range(steps, num_stages=T.stages):
-            first_key, is_partial = tiles.stop(row, step, PLAN, P.key_block, T)
-            j = first_key + tl.arange(0, T.streamed)[None, :]
-            k = tiles.take(keys, head // P.group, first_key, P.keys, T)
-            v = tiles.take(values, head // P.group, first_key, P.values, T)
-            x, registers = logits.from_products(
-                tiles.pair(q, k, P), given, i[:, None], j, interval, is_partial, P
-            )
-            d_weights = tiles.pair(d_o, v, P)
-            _, d_x = logits.gradients(
-                x, d_weights, shift[:, None], baseline[:, None], given, i[:, None], j, P
-            )
-            d_q = tiles.mix(logits.to_scores(d_x, registers, P), k, d_q, P)
-            if d_terms is not None:
-                own = d_terms + tl.program_id(0) % COPIES * P.score.words
-                scores.add_term_gradients(own, d_x, registers, P.score)
+        if steps > 0:
+            for step in tl.range(steps, num_stages=T.stages):
+                first_key, is_partial = tiles.stop(row, step, PLAN, P.key_block, T)
+                j = first_key + tl.arange(0, T.streamed)[None, :]
+                k = tiles.take(keys, head // P.group, first_key, P.keys, T)
+                v = tiles.take(values, head // P.group, first_key, P.values, T)
+                x, registers = logits.from_products(
+                    tiles.pair(q, k, P), given, i[:, None], j, first_key, interval, is_partial, P
+                )
+                d_weights = tiles.pair(d_o, v, P)
+                _, d_x = logits.gradients(
+                    x, d_weights, shift[:, None], baseline[:, None], given, i[:, None], j, P
+                )
+                d_q = tiles.mix(logits.to_scores(d_x, registers, P), k, d_q, P)
+                if d_terms is not None:
+                    own = d_terms + tl.program_id(0) % COPIES * P.score.words
+                    scores.add_term_gradients(own, d_x, registers, P.score)
         if d_query is not None:
             d_q = tl.where(is_blind[:, None], 0.0, d_q * P.scale)
             tiles.write(d_query, d_q, batch, head, first, P.queries)
@@ -142,21 +149,22 @@ def key_gradients(
         )  # fmt: skip
         block = first // P.key_block
         steps, row = tiles.route(plan, batch, head, block, PLAN, P.queries.length, P.query_block, T)
-        for step in tl.range(steps, num_stages=T.stages):
-            first_query, is_partial = tiles.stop(row, step, PLAN, P.query_block, T)
-            i = first_query + tl.arange(0, T.streamed)
-            shift, baseline = _read_row_sums(row_sums, batch, head, i, P)
-            q = tiles.take(queries, head, first_query, P.queries, T)
-            d_o = tiles.take(d_outs, head, first_query, P.outs, T)
-            x, registers = logits.from_products(
-                tiles.pair(k, q, P), given, i[None, :], j, None, is_partial, P
-            )
-            d_weights = tiles.pair(v, d_o, P)
-            weights, d_x = logits.gradients(
-                x, d_weights, shift[None, :], baseline[None, :], given, i[None, :], j, P
-            )
-            d_v = tiles.mix(weights, d_o, d_v, P)
-            d_k = tiles.mix(logits.to_scores(d_x, registers, P), q, d_k, P)
+        if steps > 0:
+            for step in tl.range(steps, num_stages=T.stages):
+                first_query, is_partial = tiles.stop(row, step, PLAN, P.query_block, T)
+                i = first_query + tl.arange(0, T.streamed)
+                shift, baseline = _read_row_sums(row_sums, batch, head, i, P)
+                q = tiles.take(queries, head, first_query, P.queries, T)
+                d_o = tiles.take(d_outs, head, first_query, P.outs, T)
+                x, registers = logits.from_products(
+                    tiles.pair(k, q, P), given, i[None, :], j, first, None, is_partial, P
+                )
+                d_weights = tiles.pair(v, d_o, P)
+                weights, d_x = logits.gradients(
+                    x, d_weights, shift[None, :], baseline[None, :], given, i[None, :], j, P
+                )
+                d_v = tiles.mix(weights, d_o, d_v, P)
+                d_k = tiles.mix(logits.to_scores(d_x, registers, P), q, d_k, P)
     if d_key is not None:
         tiles.write(d_key, d_k * P.scale, batch, part, first, P.keys, PARTS)
     if d_value is not None:
@@ -182,7 +190,8 @@ def bias_gradient(
     program = tl.program_id(0)
     row, column, plane = program // COLUMNS % ROWS, program % COLUMNS, program // (ROWS * COLUMNS)
     i = row * T.held + tl.arange(0, T.held)
-    j = column * T.streamed + tl.arange(0, T.streamed)[None, :]
+    first_key = column * T.streamed
+    j = first_key + tl.arange(0, T.streamed)[None, :]
 
     total = tl.zeros([T.held, T.streamed], tl.float32)
     for step in tl.range(T.members, num_stages=T.stages):
@@ -196,9 +205,11 @@ def bias_gradient(
         shift, baseline = _read_row_sums(row_sums, batch, head, i, P)
         q = tiles.read(query, batch, head, row * T.held, P.queries, T.held)
         d_o = tiles.read(d_out, batch, head, row * T.held, P.outs, T.held)
-        k = tiles.read(key, batch, head // P.group, column * T.streamed, P.keys, T.streamed)
-        v = tiles.read(value, batch, head // P.group, column * T.streamed, P.values, T.streamed)
-        x, _ = logits.from_products(tiles.pair(q, k, P), given, i[:, None], j, None, True, P)
+        k = tiles.read(key, batch, head // P.group, first_key, P.keys, T.streamed)
+        v = tiles.read(value, batch, head // P.group, first_key, P.values, T.streamed)
+        x, _ = logits.from_products(
+            tiles.pair(q, k, P), given, i[:, None], j, first_key, None, True, P
+        )
         d_weights = tiles.pair(d_o, v, P)
         total += logits.gradients(
             x, d_weights, shift[:, None], baseline[:, None], given, i[:, None], j, P

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from cudnn_jax.ops._sdpa.triton import problem
 from cudnn_jax.ops._sdpa.triton.kernels import scores, tiles
 
 _HIDDEN = tl.constexpr(float("-inf"))
+_MASK_BITS = tl.constexpr(problem.MASK_BITS)
 
 
 class Given(NamedTuple):
@@ -41,7 +43,7 @@ def first_interval(given, i, P: tl.constexpr):
 
 
 @triton.jit
-def from_products(products, given, i, j, interval, is_partial, P: tl.constexpr):
+def from_products(products, given, i, j, first_key, interval, is_partial, P: tl.constexpr):
     """The logits, perhaps unscaled and -inf where hidden, and the score function's registers."""
     logits = products if P.is_scaled_late else products * P.scale
     registers = (logits,)
@@ -53,12 +55,12 @@ def from_products(products, given, i, j, interval, is_partial, P: tl.constexpr):
         logits = tl.broadcast(registers[P.score.result], products)[0]
         is_hidden = logits <= P.hiding_score
     if given.bias is not None:
-        bias = _of_logits(given.bias, given, i, j, P.bias, P).to(tl.float32)
+        bias = _bias(given, i, j, P).to(tl.float32)
         logits = tl.where(bias <= P.hiding_bias, _HIDDEN, logits + bias)
     if P.score is not None and P.score.hides:
         logits = tl.where(is_hidden, _HIDDEN, logits)
     if is_partial:
-        logits = tl.where(_is_visible(given, i, j, interval, P), logits, _HIDDEN)
+        logits = tl.where(_is_visible(given, i, j, first_key, interval, P), logits, _HIDDEN)
     return logits, registers
 
 
@@ -100,7 +102,7 @@ def dropped(weights, given, i, j, P: tl.constexpr):
 
 
 @triton.jit
-def _is_visible(given, i, j, interval, P: tl.constexpr):
+def _is_visible(given, i, j, first_key, interval, P: tl.constexpr):
     visible = j < P.keys.length
     if P.keys.length % P.key_block == 0:
         visible = tl.full(j.shape, True, tl.int1)
@@ -116,8 +118,23 @@ def _is_visible(given, i, j, interval, P: tl.constexpr):
         query = _of_tokens(given.query_segments, given, i, P.queries.length)
         visible &= query == _of_tokens(given.key_segments, given, j, P.keys.length)
     if given.mask is not None:
-        visible &= _of_logits(given.mask, given, i, j, P.mask, P) != 0
+        visible &= _is_in_mask(given, i, j, first_key, P)
     return visible
+
+
+@triton.jit
+def _is_in_mask(given, i, j, first_key, P: tl.constexpr):
+    """A load of a whole tile in a branch would make Triton compute every softmax twice."""
+    words = tiles.of_head(given.mask, given.batch, given.head, P.mask)
+    if P.mask.row_stride:
+        words += tl.minimum(i, P.queries.length - 1).to(tl.int64) * P.mask.row_stride
+    word = 0
+    for offset in tl.static_range(0, j.numel, _MASK_BITS):
+        column = tl.minimum(first_key + offset, P.keys.length - 1) // _MASK_BITS
+        word = tl.where(
+            j - first_key >= offset, tl.load(words + column * P.mask.column_stride), word
+        )
+    return (word >> j % _MASK_BITS) & 1 != 0
 
 
 @triton.jit
@@ -140,13 +157,13 @@ def _of_tokens(x, given, index, LENGTH: tl.constexpr):
 
 
 @triton.jit
-def _of_logits(x, given, i, j, LAYOUT: tl.constexpr, P: tl.constexpr):
-    """Only along the axes that `x` has."""
-    x = tiles.of_head(x, given.batch, given.head, LAYOUT)
-    if LAYOUT.row_stride == 0:
-        return tl.load(x + j * LAYOUT.column_stride, j < P.keys.length, 0.0)
-    elif LAYOUT.column_stride == 0:
+def _bias(given, i, j, P: tl.constexpr):
+    """Only along the axes that it has."""
+    x = tiles.of_head(given.bias, given.batch, given.head, P.bias)
+    if P.bias.row_stride == 0:
+        return tl.load(x + j * P.bias.column_stride, j < P.keys.length, 0.0)
+    elif P.bias.column_stride == 0:
         return tl.load(x + i, i < P.queries.length, 0.0)
     else:
         inside = (i < P.queries.length) & (j < P.keys.length)
-        return tl.load(x + i.to(tl.int64) * LAYOUT.row_stride + j, inside, 0.0)
+        return tl.load(x + i.to(tl.int64) * P.bias.row_stride + j, inside, 0.0)
