@@ -17,9 +17,9 @@ _VIDEO = (1, 32768, 12, 128)
 _DENSITY = 0.1
 
 
-def _against(peer: str, implementation: str | None, **options: Any) -> dict[str, Function]:
+def _against(peer: str, **options: Any) -> dict[str, Function]:
     every = attention.candidates_with(**options)
-    return {OURS: functools.partial(every[OURS], implementation=implementation), peer: every[peer]}
+    return {OURS: functools.partial(every[OURS], implementation="triton"), peer: every[peer]}
 
 
 def _gathered(*inputs: jax.Array, block_indices: jax.Array) -> jax.Array:
@@ -56,7 +56,7 @@ def _causal_mask() -> Row:
     batch, length, _, _ = SHAPE
     return dataclasses.replace(
         attention.row("sparse/mask", "causal, as booleans [B, 1, T, S]", SHAPE, visible=0.5),
-        candidates=_against("jax.nn cudnn", "triton"),
+        candidates=_against("jax.nn cudnn"),
         constants={"mask": np.tile(np.tri(length, dtype=bool), (batch, 1, 1, 1))},
         baselines={"causal": ignoring_constants(functools.partial(attend, is_causal=True))},
     )
@@ -66,18 +66,16 @@ def _triangle() -> Row:
     size, description = 768, "bias [1, N, T, S] and mask [B, 1, 1, S]"
     return dataclasses.replace(
         attention.row("sparse/triangle", description, (size, size, 4, 32), bias=(1, 4, size, size)),
-        candidates=_against("jax.nn default", "triton"),
+        candidates=_against("jax.nn default"),
         constants={"mask": np.random.default_rng(0).random((size, 1, 1, size)) < 0.9},
     )
 
 
 def _float32(head_dim: int, is_causal: bool) -> Row:
-    """Its forward pass is cuDNN's."""
-
     def widened(*inputs: jax.Array) -> list[jax.Array]:
         return [x.astype(jnp.float32) for x in inputs]
 
-    candidates = _against("jax.nn default", None, is_causal=is_causal)
+    candidates = _against("jax.nn default", is_causal=is_causal)
     row = attention.row(
         f"sparse/float32-{head_dim}",
         f"float32, {'' if is_causal else 'not '}causal",

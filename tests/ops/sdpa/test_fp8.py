@@ -37,6 +37,7 @@ CASES = [
     (fp8_case(queries=200, keys=77, window=(30, 0)), "sdpa_fp8", "sdpa_backward"),
     (fp8_case(queries=77, keys=77, head_dim=40), "sdpa_fp8", "sdpa_backward"),
     (fp8_case(head_dim=192, value_dim=128), "sdpa_fp8", "sdpa_backward"),
+    (fp8_case(head_dim=256, keys=1024), "sdpa_fp8", "sdpa_backward"),
     (fp8_case(queries=1, keys=512, key_heads=1), "sdpa", "sdpa_backward"),
     (fp8_case(is_causal=True, softcap=2.0, alibi="n"), "sdpa", "sdpa_backward"),
     (fp8_case(bias="nts", bias_dtype="float32", sinks="n"), "sdpa", "sdpa_backward"),

@@ -13,8 +13,8 @@ import pytest
 
 import cudnn_jax
 from cudnn_jax import ops
-from cudnn_jax.ops._sdpa.triton import passes
 from cudnn_jax._runtime.kernels import compiled
+from cudnn_jax.ops._sdpa.triton import passes
 from tests.support import machine, own_kernels
 from tests.support.attention import Case, assert_matches, cotangents_for, ours
 from tests.support.attention_cases import (
@@ -251,6 +251,9 @@ def test_equal_bits():
     ("case", "expected"),
     [
         (Case(dtype="float32"), "cudnn triton"),
+        (Case(dtype="float32", queries=512), "triton triton"),
+        (Case(dtype="float32", head_dim=136), "triton triton"),
+        (Case(dtype="float32", value_dim=256), "triton triton"),
         (Case(dtype="float32", dropout=0.1), "triton triton"),
         (Case(head_dim=512), "cudnn triton"),
         (Case(score_mod="buckets"), "triton triton"),

@@ -297,6 +297,25 @@ def test_options_in_float32(case):
     assert_same(actual, expected, 2**-9)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "value_dim"),
+    [
+        *(("float32", size, size) for size in (8, 40, 72, 104, 128)),
+        ("float32", 128, 32),
+        ("float32", 32, 128),
+        *(("bfloat16", size, size) for size in (264, 384, 512)),
+    ],
+)
+def test_long_rows_on_the_kernels_that_have_only_a_forward_pass(dtype, head_dim, value_dim):
+    case = Case(queries=1024, keys=1024, dtype=dtype, head_dim=head_dim, value_dim=value_dim)
+    inputs = case.inputs()
+    widened = {name: x.astype("float32") for name, x in inputs.items()}
+    with jax.default_matmul_precision("highest"):
+        exact = jax.jit(functools.partial(attend, implementation="xla"))(**widened)
+    assert_same(attend(**inputs), exact, 2**-9 if dtype == "float32" else 2**-7)
+
+
 def test_decoding_from_a_cache_copies_nothing_and_builds_one_plan():
     q, k, v = Case(queries=50, keys=64, key_heads=2).inputs().values()
 

@@ -15,15 +15,18 @@ from cudnn_jax.ops._sdpa.cudnn import passes as cudnn
 from cudnn_jax.ops._sdpa.triton import passes as triton
 
 _SHORTEST_SKIPPED = 512  # Below it a mask has too few blocks to pay for their plan.
+_SHORTEST_FLOAT32 = 512  # cuDNN's float32 kernel is slow, but ours is tuned for long rows only.
 
 
 def _prefers(arrays: Mapping[str, Any]) -> str:
-    """cuDNN takes one bias and computes every tile under it, so masks are best left to ours."""
-    shapes = [arrays[name].shape for name in ("mask", "bias") if name in arrays]
     (batch, queries, _, _), keys = arrays["query"].shape, arrays["key"].shape[1]
-    if not shapes or is_symbolic([arrays["query"], arrays["key"]]):
+    if is_symbolic([arrays["query"], arrays["key"]]):
         return "cudnn"
-    if "query_segments" in arrays:
+    if arrays["query"].dtype == jnp.float32 and queries >= _SHORTEST_FLOAT32:
+        return "triton"
+    # cuDNN takes one bias and computes every tile under it, so masks are best left to ours.
+    shapes = [arrays[name].shape for name in ("mask", "bias") if name in arrays]
+    if shapes and "query_segments" in arrays:
         shapes.append((batch, 1, queries, keys))
     elif "mask" not in arrays:
         return "cudnn"

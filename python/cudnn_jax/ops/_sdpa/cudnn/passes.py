@@ -13,12 +13,15 @@ from cudnn_jax.ops._sdpa.cudnn import fp8_kernels, launches, layouts, parts, seq
 from cudnn_jax.ops._sdpa.options import Options
 
 _MAX_BACKWARD_HEAD_DIM = 256
+_MAX_FLOAT32_HEAD_DIM = 128  # cuDNN 9.19 accepts wider ones, and gets them wrong.
 _GRADIENTS = ("d_query", "d_key", "d_value")
 
 
 def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     check(arrays["query"].dtype, options)
     _check_positions(arrays)
+    if arrays["query"].dtype == jnp.float32:
+        _check_head_size(arrays, _MAX_FLOAT32_HEAD_DIM, "float32 kernel")
     arrays, options = _with_fixed_alignment(arrays, options)
     if fp8.is_fp8(arrays["query"]):
         with contextlib.suppress(Unsupported):
@@ -62,14 +65,18 @@ def _check_positions(arrays: Arrays) -> None:
         raise Unsupported("it takes neither query_positions nor key_positions")
 
 
+def _check_head_size(arrays: Arrays, limit: int, kernel: str) -> None:
+    if (size := max(arrays["key"].shape[3], arrays["value"].shape[3])) > limit:
+        raise Unsupported(
+            f"its {kernel} takes a head size of at most {limit}, not {size}; "
+            "use more heads of a smaller size"
+        )
+
+
 def _check_backward(arrays: Arrays, options: Options, request: Request) -> None:
     if arrays["query"].dtype == jnp.float32:
         raise Unsupported("it has no float32 backward pass; use bfloat16 or float16")
-    if (size := max(arrays["key"].shape[3], arrays["value"].shape[3])) > _MAX_BACKWARD_HEAD_DIM:
-        raise Unsupported(
-            f"its backward pass takes a head size of at most {_MAX_BACKWARD_HEAD_DIM}, "
-            f"not {size}; use more heads of a smaller size"
-        )
+    _check_head_size(arrays, _MAX_BACKWARD_HEAD_DIM, "backward pass")
     logits = arrays["query"].shape[1] * arrays["key"].shape[1]
     if "d_bias" in request.wanted and logits >= parts.INDEX_LIMIT:
         raise Unsupported(
