@@ -27,13 +27,19 @@ SAME = ((RUNS[:, :, None] == RUNS[:, None]) & (IDS != -1)[:, :, None])[:, None]
 PREFIXES = np.array([20, 200])
 causal, window = (functools.partial(f, LENGTH) for f in (KeyIntervals.causal, KeyIntervals.window))
 
+
+def documents():
+    """JAX remembers the dtype that it gave an array, even once `enable_x64` has changed."""
+    return KeyIntervals.documents(IDS.copy())
+
+
 MASKS = {
-    "causal documents": (lambda: causal() & KeyIntervals.documents(IDS), SAME & (COLUMN <= ROW)),
+    "causal documents": (lambda: causal() & documents(), SAME & (COLUMN <= ROW)),
     "causal": (causal, COLUMN <= ROW),
     "offsets": (lambda: causal(offset=-PREFIXES), ROW - PREFIXES[:, None, None, None] >= COLUMN),
     "window": (lambda: window((30, 4), offset=2), (COLUMN >= ROW - 28) & (COLUMN <= ROW + 6)),
     "huge window": (lambda: window(2**40, offset=2**31 - 1), COLUMN >= 0),
-    "documents": (lambda: KeyIntervals.documents(IDS), SAME),
+    "documents": (documents, SAME),
     "prefix": (
         lambda: KeyIntervals.prefix_lm(LENGTH, PREFIXES),
         (COLUMN <= ROW) | (PREFIXES[:, None, None, None] > COLUMN),
