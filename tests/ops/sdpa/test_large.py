@@ -65,6 +65,16 @@ def test_more_than_2_to_the_31_elements(shape, implementation):
         assert_same([one_key_head(x, index) for x in results], list(expected))
 
 
+def test_transposed_float32_values_of_more_than_2_to_the_31_elements():
+    @functools.partial(jax.jit, static_argnums=0)
+    def attend(implementation, q, k):
+        return ops.sdpa_forward_jax(q, k, k, implementation=implementation)
+
+    q, k = (random(0, (2100, length, 32, 128)).astype(jnp.float32) for length in (16, 256))
+    assert k.size > 2**31
+    assert_same(attend("triton", q, k)[-1:], attend("xla", q[-1:], k[-1:]), 2**-8)
+
+
 @both
 def test_shared_bias_of_more_than_2_to_the_31_elements(implementation):
     @functools.partial(jax.jit, static_argnums=0)

@@ -72,12 +72,13 @@ def test_float64_stays_float64():
     ],
     ids=str,
 )
-def test_pytorch_agrees(case):
+@pytest.mark.parametrize("implementation", ["cudnn", "triton"])
+def test_pytorch_agrees(case, implementation):
     torch = pytest.importorskip("torch")
     inputs, options = case.inputs(), case.options()
     cotangents = cotangents_for(inputs)
     with machine.kernels():
-        actual = ours(inputs, options, cotangents, False, "cudnn")
+        actual = ours(inputs, options, cotangents, False, implementation)
 
     leaves = {name: torch.tensor(wide(x), requires_grad=True) for name, x in inputs.items()}
     hidden = torch.tensor(np.where(visible(case.logits_shape(), options), 0, -np.inf))

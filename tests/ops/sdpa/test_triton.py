@@ -124,6 +124,31 @@ def test_float32_is_as_precise_as_asked(case, precision, tolerance):
         assert rms(wide(actual[name]) - wide(x)) < tolerance * rms(wide(x)), name
 
 
+@pytest.mark.parametrize(
+    "case",
+    machine.sampled(
+        [
+            long(queries=21, keys=133, head_dim=30, value_dim=70, key_heads=1, is_causal=True),
+            long(queries=133, keys=21, head_dim=100, value_dim=16),
+            long(queries=50, keys=60, head_dim=64),
+            long(queries=1, head_dim=128),
+            long(head_dim=128, mask="ts"),
+            long(head_dim=128, bias="nts", is_causal=True, softcap=3.0),
+            long(head_dim=64, segments=SCATTERED, score_mod="decay"),
+            long(queries=1000, keys=1000, head_dim=128, batch=1, is_causal=True),
+            long(queries=1000, keys=1000, head_dim=64, batch=1),
+        ],
+        9,
+    ),
+    ids=str,
+)
+def test_float32_on_transposed_copies(case):
+    inputs = dataclasses.replace(case, dtype="float32").inputs()
+    machine.fill_free_memory_with_nan()
+    exact = everything(inputs, case.options() | {"precision": "highest"}, "xla")
+    assert_same(everything(inputs, case.options()), exact, 2**-8)
+
+
 @pytest.mark.parametrize("keys", [128, 192])
 def test_logits_near_minus_100(keys):
     inputs, size = Case(batch=1, heads=1, queries=70, keys=keys).inputs(), (100 / 8) ** 0.5

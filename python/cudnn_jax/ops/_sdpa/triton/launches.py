@@ -23,6 +23,7 @@ from cudnn_jax.ops._sdpa.triton.problem import (
     Score,
     Tiling,
     Tokens,
+    aligned,
 )
 
 _ALIGNMENT_BYTES = 16
@@ -53,6 +54,12 @@ class Launches:
         self.problem = _problem(self.reads, options, precision, score)
         self.kinds = sight.kinds(arrays, seen, options, self.problem)
 
+    def transposed(self, *names: str) -> Arrays:
+        """Copies with the tokens last, where those are faster to multiply by weights."""
+        if not tilings.reads_transposes(self.problem, self.reads["query"].dtype.itemsize):
+            return {}
+        return {f"transposed_{name}": _with_tokens_last(self.prepared[name]) for name in names}
+
     def attend(
         self,
         kernel: str,
@@ -78,7 +85,7 @@ class Launches:
             return self.step(kernel, reads, writes, programs, tiling, PLAN=layout, **others)
 
         steps = map(step, self.tilings(kernel, side))
-        return self.request.launch(kernels.one_of(steps), self.reads | reads)
+        return self.request.launch(kernels.one_of(steps), reads)
 
     def tilings(self, kernel: str, side: positions.Side) -> list[Tiling]:
         problem, itemsize = self.problem, self.reads["query"].dtype.itemsize
@@ -90,7 +97,7 @@ class Launches:
     ) -> Step:
         return kernels.step(
             f"cudnn_jax.ops._sdpa.triton.kernels.attention:{kernel}",
-            self.reads | reads,
+            reads,
             writes,
             [programs],
             warps=tiling.warps,
@@ -122,6 +129,11 @@ def _prepared(arrays: Arrays, options: Options, precision: str) -> Arrays:
         extra = -x.shape[3] % (_ALIGNMENT_BYTES // x.dtype.itemsize)
         found[name] = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, extra))) if extra else x
     return found
+
+
+def _with_tokens_last(x: jax.Array) -> jax.Array:
+    padding = (0, 0), (0, aligned(x.shape[1]) - x.shape[1]), (0, 0), (0, 0)
+    return jnp.pad(x, padding).transpose(0, 2, 3, 1)
 
 
 def _problem(reads: Arrays, options: Options, precision: str, score: Score | None) -> Problem:

@@ -45,7 +45,10 @@ def _forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     out = jax.ShapeDtypeStruct((*rows.shape, value.shape[3]), value.dtype)
     types = {"out": ("out", out), "lse": ("lse", rows), "max_logit": ("peaks", rows)}
     writes = dict(each for name, each in types.items() if name in request.wanted)
-    results = launches.attend("forward", "query", {}, writes) if writes else {}
+    reads = launches.reads | launches.transposed("value")
+    if "transposed_value" in reads:
+        del reads["value"]
+    results = launches.attend("forward", "query", reads, writes) if writes else {}
     if "out" in results:
         results["out"] = results["out"][..., : arrays["value"].shape[3]]
     if "peaks" in results:
@@ -58,7 +61,7 @@ def _forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
 def _backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     arrays, wanted = dropout.checked(arrays, jnp.uint32(_DRAW)), set(request.wanted)
     launches = Launches(arrays, options, request)
-    reads = {"d_out": launches.prepared["d_out"]}
+    reads = launches.reads | {"d_out": launches.prepared["d_out"]}
     gradients = _query_gradient(launches, arrays, wanted)
     if "row_sums" in gradients:
         reads["row_sums"] = gradients.pop("row_sums")
@@ -73,9 +76,12 @@ def _backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
 
 def _query_gradient(launches: Launches, arrays: Arrays, wanted: set[str]) -> Arrays:
     problem = launches.problem
-    reads: Arrays = {name: arrays[name] for name in ("lse", "d_lse") if name in arrays}
+    reads = launches.reads | {name: arrays[name] for name in ("lse", "d_lse") if name in arrays}
     reads |= {name: launches.prepared[name] for name in ("out", "d_out")}
-    writes: dict[str, Any] = {"d_query": launches.reads["query"]} if "d_query" in wanted else {}
+    writes: dict[str, Any] = {}
+    if "d_query" in wanted:
+        reads |= launches.transposed("key")
+        writes["d_query"] = reads["query"]
     if wanted & {"d_key", "d_value", "d_bias"}:
         shape = problem.batch, problem.queries.heads, 2, problem.queries.length
         writes["row_sums"] = jax.ShapeDtypeStruct(shape, jnp.float32)
@@ -109,7 +115,7 @@ def _key_gradients(launches: Launches, reads: Arrays, wanted: set[str]) -> Array
     writes: Arrays = {
         n: in_parts(launches.reads[primal(n)]) for n in ("d_key", "d_value") if n in wanted
     }
-    members = problem.group // parts
+    reads, members = reads | launches.transposed("query", "d_out"), problem.group // parts
     results = launches.attend("key_gradients", "key", reads, writes, members=members)
     return {name: x[:, :, :, 0] if parts == 1 else x.sum(3) for name, x in results.items()}
 
@@ -133,7 +139,7 @@ def _bias_gradient(launches: Launches, reads: Arrays) -> jax.Array:
         )
 
     steps = map(step, launches.tilings("bias_gradient", "query"))
-    d_bias = launches.request.launch(kernels.one_of(steps), launches.reads | reads)["d_bias"]
+    d_bias = launches.request.launch(kernels.one_of(steps), reads)["d_bias"]
     return d_bias.sum([2, *(axis + 1 for axis in summed)]).reshape(bias.shape)
 
 

@@ -12,6 +12,11 @@ EMPTY, PARTIAL, FULL = range(3)
 """How much of a block of logits is visible. The least of two kinds is that of both masks."""
 
 
+def aligned(length: int) -> int:
+    """Of the rows of a transposed copy, which a tensor descriptor has to step over."""
+    return length + -length % SMALLEST_TILE
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """Of an array `[batch, heads, ...]`, whose entries may each serve a run of neighbours."""
@@ -39,6 +44,10 @@ class Tokens:
     size: int
     width: int
     """The size in registers: a power of two."""
+
+    @property
+    def aligned_length(self) -> int:
+        return aligned(self.length)
 
     @property
     def fills_its_tiles(self) -> bool:
@@ -105,6 +114,10 @@ class Problem:
     @property
     def group(self) -> int:
         return self.queries.heads // self.keys.heads
+
+    @property
+    def width(self) -> int:
+        return max(self.keys.width, self.values.width)
 
     @property
     def reads_rows_to_hide(self) -> bool:

@@ -13,7 +13,7 @@ _INFINITY = tl.constexpr(float("inf"))
 
 @triton.jit
 def forward(
-    query, key, value, out, lse, peaks, plan,
+    query, key, value, transposed_value, out, lse, peaks, plan,
     starts, stops, query_segments, key_segments, query_positions, key_positions,
     mask, bias, terms, seeds,
     P: tl.constexpr, T: tl.constexpr, PLAN: tl.constexpr,
@@ -28,7 +28,11 @@ def forward(
     i = first + tl.arange(0, T.held)
     interval = logits.first_interval(given, i[:, None], P)
     q = tiles.read(query, batch, head, first, P.queries, T.held)
-    keys, values = tiles.stream(key, batch, P.keys, T), tiles.stream(value, batch, P.values, T)
+    keys = tiles.stream(key, batch, P.keys, T)
+    if transposed_value is None:
+        values = tiles.stream(value, batch, P.values, T)
+    else:
+        values = tiles.stream_transposed(transposed_value, batch, P.values, T)
 
     peak = tl.full([T.held], -_INFINITY, tl.float32)
     total = tl.zeros([T.held], tl.float32)
@@ -45,7 +49,10 @@ def forward(
             shift = tl.where(higher == -_INFINITY, 0.0, higher)
             weights, decay = logits.weigh(x, shift[:, None], P), tl.exp2((peak - shift) * P.outer)
             peak, total = higher, total * decay + tl.sum(weights, 1)
-            v = tiles.take(values, head // P.group, first_key, P.values, T)
+            if transposed_value is None:
+                v = tiles.take(values, head // P.group, first_key, P.values, T)
+            else:
+                v = tiles.take_transposed(values, head // P.group, first_key, P.values, T)
             weights = logits.dropped(weights, given, i[:, None], j, P)
             mixed = tiles.mix(weights, v, mixed * decay[:, None], P)
 
@@ -63,7 +70,7 @@ def forward(
 
 @triton.jit
 def query_gradient(
-    query, key, value, out, lse, d_out, d_lse, d_query, d_terms, row_sums, plan,
+    query, key, transposed_key, value, out, lse, d_out, d_lse, d_query, d_terms, row_sums, plan,
     starts, stops, query_segments, key_segments, query_positions, key_positions,
     mask, bias, terms, seeds,
     P: tl.constexpr, T: tl.constexpr, PLAN: tl.constexpr, COPIES: tl.constexpr,
@@ -96,6 +103,8 @@ def query_gradient(
 
     if d_query is not None or d_terms is not None:
         keys, values = tiles.stream(key, batch, P.keys, T), tiles.stream(value, batch, P.values, T)
+        if transposed_key is not None:
+            key_columns = tiles.stream_transposed(transposed_key, batch, P.keys, T)
         d_q = tl.zeros([T.held, P.queries.width], tl.float32)
         if steps > 0:
             for step in tl.range(steps, num_stages=T.stages):
@@ -110,6 +119,8 @@ def query_gradient(
                 _, d_x = logits.gradients(
                     x, d_weights, shift[:, None], baseline[:, None], given, i[:, None], j, P
                 )
+                if transposed_key is not None:
+                    k = tiles.take_transposed(key_columns, head // P.group, first_key, P.keys, T)
                 d_q = tiles.mix(logits.to_scores(d_x, registers, P), k, d_q, P)
                 if d_terms is not None:
                     own = d_terms + tl.program_id(0) % COPIES * P.score.words
@@ -121,7 +132,7 @@ def query_gradient(
 
 @triton.jit
 def key_gradients(
-    query, key, value, d_out, row_sums, d_key, d_value, plan,
+    query, transposed_query, key, value, d_out, transposed_d_out, row_sums, d_key, d_value, plan,
     starts, stops, query_segments, key_segments, query_positions, key_positions,
     mask, bias, terms, seeds,
     P: tl.constexpr, T: tl.constexpr, PLAN: tl.constexpr,
@@ -138,6 +149,9 @@ def key_gradients(
         tiles.stream(query, batch, P.queries, T),
         tiles.stream(d_out, batch, P.outs, T),
     )
+    if transposed_query is not None:
+        query_columns = tiles.stream_transposed(transposed_query, batch, P.queries, T)
+        d_out_columns = tiles.stream_transposed(transposed_d_out, batch, P.outs, T)
 
     d_k = tl.zeros([T.held, P.keys.width], tl.float32)
     d_v = tl.zeros([T.held, P.values.width], tl.float32)
@@ -163,6 +177,9 @@ def key_gradients(
                 weights, d_x = logits.gradients(
                     x, d_weights, shift[None, :], baseline[None, :], given, i[None, :], j, P
                 )
+                if transposed_query is not None:
+                    q = tiles.take_transposed(query_columns, head, first_query, P.queries, T)
+                    d_o = tiles.take_transposed(d_out_columns, head, first_query, P.outs, T)
                 d_v = tiles.mix(weights, d_o, d_v, P)
                 d_k = tiles.mix(logits.to_scores(d_x, registers, P), q, d_k, P)
     if d_key is not None:

@@ -121,6 +121,22 @@ def take(source, head, first, X: tl.constexpr, T: tl.constexpr):
 
 
 @triton.jit
+def stream_transposed(x, batch, X: tl.constexpr, T: tl.constexpr):
+    """For `take_transposed`, from a copy `[batch, heads, size, aligned length]`."""
+    ROW: tl.constexpr = X.aligned_length
+    x += batch.to(tl.int64) * (X.heads * X.size * ROW)
+    return tl.make_tensor_descriptor(
+        x, [X.heads, X.size, ROW], [X.size * ROW, ROW, 1], [1, X.width, T.streamed]
+    )
+
+
+@triton.jit
+def take_transposed(source, head, first, X: tl.constexpr, T: tl.constexpr):
+    """The tile that `take` gives, laid out as `mix` needs it in TF32."""
+    return tl.trans(source.load([head, 0, first]).reshape(X.width, T.streamed))
+
+
+@triton.jit
 def pair(a, b, P: tl.constexpr):
     """The product of each row of `a` with each row of `b`."""
     return tl.dot(a, tl.trans(b), input_precision=P.precision)
