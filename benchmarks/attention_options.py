@@ -48,6 +48,7 @@ def _documents(name: str, description: str, **options: Any) -> Row:
             query, key, value, mask=mask, is_causal=True, implementation="cudnn"
         )
 
+    flex = functools.partial(pytorch.flex_attention, pytorch.is_earlier_in_its_document)
     description = f"causal, documents of {DOCUMENT}{description}"
     return dataclasses.replace(
         attention.row(name, description, SHAPE, visible=DOCUMENT / LENGTH / 2),
@@ -55,7 +56,8 @@ def _documents(name: str, description: str, **options: Any) -> Row:
         constants={
             "segment_ids": np.tile(np.arange(LENGTH, dtype=np.int32) // DOCUMENT, (BATCH, 1))
         },
-        torch_peers={"FlexAttention": pytorch.flex_attention_over_documents},
+        torch_peers={"FlexAttention": flex},
+        torch_heads_first=True,
     )
 
 

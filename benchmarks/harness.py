@@ -44,6 +44,8 @@ class Row:
     """Other calls to time beside these. They compute something else, so they are not checked."""
     torch_peers: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
     """Each takes the constants, and gives a function of PyTorch tensors."""
+    torch_heads_first: bool = False
+    """Whether those get copies that lie in memory as `[batch, heads, length, head_dim]`."""
     tolerance: float = TOLERANCE
     out_shape: tuple[int, ...] | None = None
     """By default that of the first input."""
@@ -158,7 +160,9 @@ def _checked_calls(
         }
     for name, peer in row.torch_peers.items():
         cotangent = d_out if wrap is _both else None
-        makers[name] = functools.partial(pytorch.as_call, peer, inputs, cotangent, constants)
+        makers[name] = functools.partial(
+            pytorch.as_call, peer, inputs, cotangent, constants, row.torch_heads_first
+        )
 
     calls = {name: makers.pop(name)() for name in row.baselines}
     notes, reference = {}, None

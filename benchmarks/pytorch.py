@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+_SHORTEST_COMPILED_MASK = 2**16
+
 
 @dataclasses.dataclass(frozen=True)
 class _Pending:
@@ -26,14 +28,19 @@ def as_call(
     inputs: Sequence[jax.Array],
     d_out: jax.Array | None,
     constants: Mapping[str, jax.Array],
+    heads_first: bool,
 ) -> Callable[[], Any]:
     """The forward pass, and with `d_out` the backward pass too."""
     import torch
 
+    def tensor(x: jax.Array) -> Any:
+        shared = torch.from_dlpack(x)
+        return shared.transpose(1, 2).contiguous().transpose(1, 2) if heads_first else shared
+
     jax.block_until_ready((inputs, d_out, constants))
     function = peer(**{name: torch.from_dlpack(x) for name, x in constants.items()})
-    tensors = [torch.from_dlpack(x).requires_grad_(d_out is not None) for x in inputs]
-    cotangent = None if d_out is None else torch.from_dlpack(d_out)
+    tensors = [tensor(x).requires_grad_(d_out is not None) for x in inputs]
+    cotangent = None if d_out is None else tensor(d_out)
 
     def call() -> _Pending:
         out = function(*tensors)
@@ -50,17 +57,26 @@ def as_jax(result: Any) -> Any:
     return jax.tree.map(lambda x: jnp.from_dlpack(x.detach().contiguous()), result.tensors)
 
 
-def flex_attention_over_documents(segment_ids: Any) -> Callable[..., Any]:
+def is_earlier_in_its_document(segment_ids: Any, batch: Any, query: Any, key: Any) -> Any:
+    return (segment_ids[batch, query] == segment_ids[batch, key]) & (key <= query)
+
+
+def flex_attention(is_visible: Callable[..., Any], segment_ids: Any) -> Callable[..., Any]:
     """Compiled, and with its block mask made beforehand, as a model does for all its layers."""
     import torch
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    from torch.nn.attention import flex_attention as flex
 
-    def is_visible(batch: Any, _: Any, query: Any, key: Any) -> Any:
-        return (segment_ids[batch, query] == segment_ids[batch, key]) & (key <= query)
+    def mask(batch: Any, _: Any, query: Any, key: Any) -> Any:
+        return is_visible(segment_ids, batch, query, key)
 
+    torch.compiler.reset()  # After a few compilations of one function it would run eagerly.
     batch, length = segment_ids.shape
-    block_mask = create_block_mask(is_visible, batch, None, length, length, device="cuda")
-    compiled = torch.compile(flex_attention, dynamic=False)
+    make_blocks = flex.create_block_mask
+    # Run eagerly it holds every logit, but compiling it for middling lengths takes minutes.
+    if length >= _SHORTEST_COMPILED_MASK:
+        make_blocks = torch.compile(make_blocks, dynamic=False)
+    block_mask = make_blocks(mask, batch, None, length, length, device="cuda")
+    compiled = torch.compile(flex.flex_attention, dynamic=False)
     return lambda *inputs: compiled(
         *(x.transpose(1, 2) for x in inputs), block_mask=block_mask
     ).transpose(1, 2)

@@ -13,7 +13,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 LEVEL = 0.03
 _FAMILIES = {
     "Attention": ("sdpa/", "paged/"),
-    "Attention on our own kernels": ("sparse/",),
+    "Attention on our own kernels": ("sparse/", "flex/"),
     "Fusions": ("conv/", "matmul/", "fuse/", "resnet50/"),
     "Norms, pooling and causal convolution": ("norm/", "pool/", "causal/"),
 }
@@ -84,7 +84,8 @@ the winner of each op or piece. Where that is "xla", the time is of our JAX defi
 The rows `resnet50/*` are the distinct convolutions of ResNet-50 v1.5.
 
 FlashAttention-3 is `flash-attn3-jax` 0.2.3. FlexAttention is PyTorch's, compiled, with its block
-mask made beforehand. Other PyTorch peers run eagerly, channels last. Each is timed
+mask made beforehand and its arrays as `[batch, heads, length, head_dim]`, where it is fastest. Our
+times include listing the blocks. Other PyTorch peers run eagerly, channels last. Each is timed
 if it is installed.
 """
 
