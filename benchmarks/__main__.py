@@ -13,6 +13,7 @@ import jax
 from benchmarks import (
     attention,
     attention_options,
+    flex,
     harness,
     memory_bound,
     planning,
@@ -26,7 +27,7 @@ from cudnn_jax._runtime import native
 
 
 def all_rows() -> list[harness.Row]:
-    families = attention, attention_options, serving, products, memory_bound, sparse
+    families = attention, attention_options, serving, products, memory_bound, sparse, flex
     return [row for family in families for row in family.rows()]
 
 

@@ -27,9 +27,6 @@ Measured on {platform}, with JAX {jax}, in bfloat16 unless said. No other GPU ha
 Attention's shapes are those of the query, `[batch, length, heads, head_dim]`, and a matmul's are
 M x K x N. Times are in microseconds.
 
-The rows `sparse/*` do not time today's kernels. Their float32 forward pass is cuDNN's, where such
-calls now run ours, and their masks are read as bytes, not bits.
-
 {tables}
 
 ## Lowering
@@ -46,8 +43,6 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
 - **`sdpa/chain`.** The calls replay as one CUDA graph, so the GPU's time per launch is the limit.
   `jax.nn`'s cuDNN path is limited by the host instead, so its time varies widely with the CPU.
   At this size XLA's own kernels beat both.
-- **float32 attention on cuDNN.** Its forward kernel is slow. Its memory is linear in the length,
-  and that of `jax.nn`'s default is not.
 - **Fusions that run on XLA.** Both sides then run XLA's kernels, tuned anew for each program.
 - **`norm/instance`, forward + backward.** The gap is under one read of `x`. XLA can share that
   read between the passes here, where the cotangent does not depend on the output. Whether it does
