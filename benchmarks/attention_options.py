@@ -40,6 +40,10 @@ def _documents(name: str, description: str, **options: Any) -> Row:
     def ours(*inputs: jax.Array, segment_ids: jax.Array) -> jax.Array:
         return attend(*inputs, query_segment_ids=segment_ids, is_causal=True, **options)
 
+    def by_intervals(query: Any, key: Any, value: Any, segment_ids: jax.Array) -> jax.Array:
+        intervals = ops.KeyIntervals.causal(LENGTH) & ops.KeyIntervals.documents(segment_ids)
+        return ops.flex_attention_forward_jax(query, key, value, intervals, implementation="triton")
+
     def masked(
         query: jax.Array, key: jax.Array, value: jax.Array, segment_ids: jax.Array
     ) -> jax.Array:
@@ -56,6 +60,7 @@ def _documents(name: str, description: str, **options: Any) -> Row:
         constants={
             "segment_ids": np.tile(np.arange(LENGTH, dtype=np.int32) // DOCUMENT, (BATCH, 1))
         },
+        baselines={"flex_attention": by_intervals},
         torch_peers={"FlexAttention": flex},
         torch_heads_first=True,
     )

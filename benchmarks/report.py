@@ -43,10 +43,12 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
 - **`sdpa/chain`.** The calls replay as one CUDA graph, so the GPU's time per launch is the limit.
   `jax.nn`'s cuDNN path is limited by the host instead, so its time varies widely with the CPU.
   At this size XLA's own kernels beat both.
-- **Fusions that run on XLA.** Both sides then run XLA's kernels, tuned anew for each program.
-- **`norm/instance`, forward + backward.** The gap is under one read of `x`. XLA can share that
-  read between the passes here, where the cotangent does not depend on the output. Whether it does
-  has not been profiled.
+- **`sdpa/documents`, forward + backward.** Clearing the results, whose padding cuDNN does not
+  write, takes a ninth of the time, and cuDNN's two passes around its backward kernel a quarter.
+  Our `flex_attention` has neither, and is faster than both.
+- **`norm/instance`, forward + backward.** Here the cotangent does not depend on the output, so XLA
+  reads `x` once for the output and for the backward sums. A model cannot do that. With a barrier
+  between the passes, ours is the faster.
 
 Softcap, ALiBi and score functions add arithmetic for every logit, which the forward pass feels
 most. Nearly all of softcap's cost is the `tanh` itself.
@@ -71,17 +73,18 @@ share of a strided 1x1 convolution, which skips most of its input, and understat
 `norm/residual`, whose two cotangents are one array. The share of a backward pass alone comes from
 the difference between the two tables.
 
-A baseline is our own call without the row's option, timed in the same turns. Where no peer has the
-option, "plain JAX" is `implementation="xla"`, or in a block-sparse row a gather of the keys.
+A baseline is another call of ours, timed in the same turns: mostly the same without the row's
+option. Where no peer has the option, "plain JAX" is `implementation="xla"`, or in a block-sparse
+row a gather of the keys.
 In a fusion's row it is the same formula written with `jax.lax` and `jax.nn`, and for norms and
 pooling it is Flax's layers, whose variance takes one pass. Ours is then tuned, and "Runs on" gives
 the winner of each op or piece. Where that is "xla", the time is of our JAX definition.
 The rows `resnet50/*` are the distinct convolutions of ResNet-50 v1.5.
 
-FlashAttention-3 is `flash-attn3-jax` 0.2.3. FlexAttention is PyTorch's, compiled, with its block
-mask made beforehand and its arrays as `[batch, heads, length, head_dim]`, where it is fastest. Our
-times include listing the blocks. Other PyTorch peers run eagerly, channels last. Each is timed
-if it is installed.
+FlashAttention-3 is `flash-attn3-jax` 0.2.3. FlexAttention is PyTorch's, compiled in the default
+mode, with its block mask made beforehand and its arrays in its own order,
+`[batch, heads, length, head_dim]`. Our times include listing the blocks. Other PyTorch peers run
+eagerly, channels last. Each is timed if it is installed.
 """
 
 
