@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import attention, pytorch
+from benchmarks import attention, flex
 from benchmarks.harness import OURS, Function, Row
 from cudnn_jax import ops
 
@@ -40,10 +40,6 @@ def _documents(name: str, description: str, **options: Any) -> Row:
     def ours(*inputs: jax.Array, segment_ids: jax.Array) -> jax.Array:
         return attend(*inputs, query_segment_ids=segment_ids, is_causal=True, **options)
 
-    def by_intervals(query: Any, key: Any, value: Any, segment_ids: jax.Array) -> jax.Array:
-        intervals = ops.KeyIntervals.causal(LENGTH) & ops.KeyIntervals.documents(segment_ids)
-        return ops.flex_attention_forward_jax(query, key, value, intervals, implementation="triton")
-
     def masked(
         query: jax.Array, key: jax.Array, value: jax.Array, segment_ids: jax.Array
     ) -> jax.Array:
@@ -52,7 +48,6 @@ def _documents(name: str, description: str, **options: Any) -> Row:
             query, key, value, mask=mask, is_causal=True, implementation="cudnn"
         )
 
-    flex = functools.partial(pytorch.flex_attention, pytorch.is_earlier_in_its_document)
     description = f"causal, documents of {DOCUMENT}{description}"
     return dataclasses.replace(
         attention.row(name, description, SHAPE, visible=DOCUMENT / LENGTH / 2),
@@ -60,8 +55,8 @@ def _documents(name: str, description: str, **options: Any) -> Row:
         constants={
             "segment_ids": np.tile(np.arange(LENGTH, dtype=np.int32) // DOCUMENT, (BATCH, 1))
         },
-        baselines={"flex_attention": by_intervals},
-        torch_peers={"FlexAttention": flex},
+        baselines={"flex_attention": flex.MASKS["documents"].ours},
+        torch_peers=flex.MASKS["documents"].peers(),
         torch_heads_first=True,
     )
 

@@ -24,8 +24,17 @@ class _Mask(NamedTuple):
     is_visible: Callable[..., Any]
     """From the segment ids, and the numbers of the sequence, the query and the key."""
 
+    def ours(
+        self, query: jax.Array, key: jax.Array, value: jax.Array, segment_ids: jax.Array
+    ) -> jax.Array:
+        intervals = self.intervals(query.shape[1], segment_ids)
+        return ops.flex_attention_forward_jax(query, key, value, intervals, implementation="triton")
 
-_MASKS = {
+    def peers(self) -> dict[str, Callable[..., Any]]:
+        return {"FlexAttention": functools.partial(pytorch.flex_attention, self.is_visible)}
+
+
+MASKS = {
     "causal": _Mask("causal", lambda n, _: KeyIntervals.causal(n), lambda _, b, i, j: j <= i),
     "window": _Mask(
         f"causal, window of {_WINDOW}",
@@ -35,7 +44,7 @@ _MASKS = {
     "documents": _Mask(
         "causal, documents of {} to {}".format(*_DOCUMENTS),
         lambda n, ids: KeyIntervals.causal(n) & KeyIntervals.documents(ids),
-        pytorch.is_earlier_in_its_document,
+        lambda ids, b, i, j: (ids[b, i] == ids[b, j]) & (j <= i),
     ),
     "prefix": _Mask(
         f"causal after a prefix of {_PREFIX}",
@@ -54,10 +63,6 @@ def _row(name: str, mask: _Mask, shape: tuple[int, int, int, int]) -> Row:
     batch, length, _, head_dim = shape
     ids = _segment_ids(batch, length)
 
-    def ours(query: jax.Array, key: jax.Array, value: jax.Array, segment_ids: Any) -> jax.Array:
-        intervals = mask.intervals(length, segment_ids)
-        return ops.flex_attention_forward_jax(query, key, value, intervals, implementation="triton")
-
     # A sample of the queries is enough for the share of the limit.
     b, i, j = np.ix_(range(batch), range(0, length, length // 256 + 1), range(length))
     visible = float(np.mean(mask.is_visible(ids, b, i, j)))
@@ -66,12 +71,12 @@ def _row(name: str, mask: _Mask, shape: tuple[int, int, int, int]) -> Row:
     )
     return dataclasses.replace(
         row,
-        candidates={OURS: ours},
+        candidates={OURS: mask.ours},
         constants={"segment_ids": ids},
-        torch_peers={"FlexAttention": functools.partial(pytorch.flex_attention, mask.is_visible)},
+        torch_peers=mask.peers(),
         torch_heads_first=True,
     )
 
 
 def rows() -> list[Row]:
-    return [_row(name, mask, shape) for name, mask in _MASKS.items() for shape in _SHAPES]
+    return [_row(name, mask, shape) for name, mask in MASKS.items() for shape in _SHAPES]

@@ -57,10 +57,6 @@ def as_jax(result: Any) -> Any:
     return jax.tree.map(lambda x: jnp.from_dlpack(x.detach().contiguous()), result.tensors)
 
 
-def is_earlier_in_its_document(segment_ids: Any, batch: Any, query: Any, key: Any) -> Any:
-    return (segment_ids[batch, query] == segment_ids[batch, key]) & (key <= query)
-
-
 def flex_attention(is_visible: Callable[..., Any], segment_ids: Any) -> Callable[..., Any]:
     """Compiled, and with its block mask made beforehand, as a model does for all its layers."""
     import torch
