@@ -170,13 +170,15 @@ def test_special_values_in_an_epilogue(name):
 
 
 @pytest.mark.parametrize("axis", [0, 1, None])
-@pytest.mark.parametrize("mode", ["sum", "max", "min"])
+@pytest.mark.parametrize("mode", ["sum", "prod", "max", "min"])
 def test_reductions(mode, axis):
-    x, w = arrays(x=(200, 16), w=(16, 136)).values()
-    offset = {"sum": 0, "max": -9, "min": 9}[mode]  # The rest of a last tile must not count.
+    x, w = (each.astype("float32") for each in arrays(x=(200, 16), w=(16, 136)).values())
+    # The rest of a last tile must not count, and a product must stay in range.
+    offset = {"sum": 0, "prod": 0.99, "max": -9, "min": 9}[mode]
+    scale = 0.01 if mode == "prod" else 1
 
     def function(x):
-        return getattr(jnp, mode)(jnp.exp(x @ w / 4).astype("float32") + offset, axis)
+        return getattr(jnp, mode)(jnp.exp(x @ w / 4) * scale + offset, axis)
 
     machine.fill_free_memory_with_nan()
     with cudnn_jax.config(allow_nondeterministic=True):
@@ -187,7 +189,7 @@ def test_reductions(mode, axis):
             jnp.isnan(fused(spoilt)), np.isnan(wide(spoilt @ w).sum(axis))
         )
         assert "reduce" in kinds(fused, x)[0]
-    assert ("reduce" in kinds(on_cudnn(function), x)[0]) == (mode != "sum")
+    assert ("reduce" in kinds(on_cudnn(function), x)[0]) == (mode in ("max", "min"))
 
 
 ANCHORS = {

@@ -5,13 +5,16 @@ import functools
 import json
 import logging
 import re
+import tempfile
 import types
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.layout import Format, Layout
 
 import cudnn_jax
 from cudnn_jax import ops
@@ -329,7 +332,7 @@ class TestOnGpu:
 
         def launches(function, *arguments):
             function(*arguments).block_until_ready()
-            with jax.profiler.trace(folder := tmp_path / str(len(arguments))):
+            with jax.profiler.trace(folder := Path(tempfile.mkdtemp(dir=tmp_path))):
                 function(*arguments).block_until_ready()
             profile = jax.profiler.ProfileData.from_file(str(next(folder.rglob("*.xplane.pb"))))
             lines = profile.find_plane_with_name("/device:GPU:0").lines
@@ -340,9 +343,10 @@ class TestOnGpu:
                 for event in line.events
             ]
 
+        layout = Format(Layout(major_to_minor=(3, 0, 1, 2)), weight.sharding)
         with cudnn_jax.config(reproducible=True):
+            laid_out = launches(jax.jit(layer), x, jax.device_put(weight, layout), bias)
             fixed = launches(jax.jit(lambda x: layer(x, weight, bias)), x)
             given = launches(jax.jit(layer), x, weight, bias)
-        print(fixed, given)
-        assert len(fixed) == 1
+        assert len(fixed) == 1 and laid_out == fixed
         assert given[1:] == fixed and "transpose" in given[0], "the weight's layout changes first"

@@ -5,7 +5,6 @@ Saved graphs hold these names and attributes, so none may change its meaning.
 
 import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,8 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive.precision import wide
 from cudnn_jax.graph import _windows
+from cudnn_jax.graph._anchors.upsampling import Upsampling
+from cudnn_jax.graph._rewriting import run_alone
 from cudnn_jax.graph._windows import Geometry
 
 Kind = Callable[..., jax.Array]
@@ -136,8 +137,12 @@ def _avg_pool(x: jax.Array, **geometry: Any) -> jax.Array:
 def _upsample(x: jax.Array, *, factor: Any, method: str) -> jax.Array:
     if method not in ("nearest", "linear"):
         raise ValueError(f'method must be "nearest" or "linear", got {method!r}')
-    space = map(operator.mul, x.shape[1:], _windows.per_axis("factor", factor, _space(x)))
-    return jax.image.resize(x, (x.shape[0], *space, x.shape[-1]), method)
+    factors = _windows.per_axis("factor", factor, _space(x))
+    if method == "linear":
+        return run_alone(Upsampling(factors), x.astype(jnp.result_type(x, 1.0)))
+    for axis, times in enumerate(factors, 1):  # cuDNN has no kernel, and this is only a broadcast.
+        x = jnp.repeat(x, times, axis)
+    return x
 
 
 def _slice(x: jax.Array, *, index: Any) -> jax.Array:

@@ -13,7 +13,6 @@ from cudnn_jax._primitive.halves import in_halves
 from cudnn_jax._runtime.step import FLOATS, Unsupported
 from cudnn_jax.graph._anchors.base import Head
 from cudnn_jax.graph._piece import Piece
-from cudnn_jax.graph._program import Program
 from cudnn_jax.graph._step import fused_step, nan_flag
 
 _MOST_ELEMENTS = 2**31 - 1  # cuDNN accepts more, and some of its kernels then overflow.
@@ -30,7 +29,7 @@ def as_op(piece: Piece) -> Op:
         name, mode = f"out{place}", reduction and reduction.mode
         reduced = {product[axis] for axis in reduction.axes} if reduction else set()
         outputs[name] = tuple(dim for dim in product if dim not in reduced)
-        serial |= reduced if mode == "min" else set()
+        serial |= reduced if mode in ("min", "prod") else set()
         maxima |= {name} if mode == "max" else set()
     parallel = (d for d in piece.anchor.parallel if d in product or piece.is_bare)
 
@@ -69,7 +68,7 @@ def launch(arrays: Arrays, piece: Piece, request: Request) -> Arrays:
         raise Unsupported(f"its products are {', '.join(FLOATS)}, not {product.dtype}")
 
     unreduced = dataclasses.replace(piece, reductions=(None,) * len(piece.reductions))
-    bare = Piece(piece.anchor, (), Program(piece.epilogue.types[:1], (), (0,)), (None,))
+    bare = Piece.bare(piece.anchor, product.dtype)
     rest: dict[Piece, Callable[..., list[jax.Array]]] = {piece: lambda results: results}
     rest.setdefault(unreduced, piece.reduce)
     rest.setdefault(bare, lambda results: piece.reduce(piece.finish(results[0], sides)))

@@ -18,7 +18,7 @@ from cudnn_jax.graph._jaxprs import live, variables
 from cudnn_jax.graph._piece import Piece, Reduction
 from cudnn_jax.graph._program import Program
 
-_REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min"}
+_REDUCTIONS = {f"reduce_{mode}": mode for mode in ("sum", "prod", "max", "min")}
 _MOST_NODES = 64  # A longer epilogue compiles slowly, and no longer hides behind the product.
 
 
@@ -31,15 +31,15 @@ class Placed(NamedTuple):
     effects: frozenset[Any] = frozenset()
 
 
-def schedule(jaxpr: Any, *, with_sums: bool) -> list[Any]:
+def schedule(jaxpr: Any, *, bits_may_vary: bool) -> list[Any]:
     """Equations and `Placed` pieces, in an order in which they can run.
 
-    cuDNN sums by atomic additions, in any order, so a piece ends in one only `with_sums`.
+    A piece ends in a reduction that is not exact only if its `bits_may_vary`.
     """
     steps = live(jaxpr.eqns, jaxpr.outvars)
     for equation in [step for step in steps if _name(step) in READERS]:
         if _has_plain_sharding(equation) and (anchor := READERS[_name(equation)](equation)):
-            search = _Search(steps, jaxpr.outvars, with_sums)
+            search = _Search(steps, jaxpr.outvars, bits_may_vary)
             steps = live(search.place(equation, anchor), jaxpr.outvars)
     return steps
 
@@ -59,8 +59,8 @@ def is_elementwise(step: Any) -> bool:
 
 
 class _Search:
-    def __init__(self, steps: Sequence[Any], outputs: Sequence[Any], with_sums: bool) -> None:
-        self.steps, self.with_sums = steps, with_sums
+    def __init__(self, steps: Sequence[Any], outputs: Sequence[Any], bits_may_vary: bool) -> None:
+        self.steps, self.bits_may_vary = steps, bits_may_vary
         self.producers = {x: step for step in steps for x in step.outvars}
         self.readers: dict[Any, list[Any]] = {x: [None] for x in variables(outputs)}
         for step in steps:
@@ -135,7 +135,7 @@ class _Search:
         if _is_a_rounding(step):
             return True
         if _name(step) in _REDUCTIONS:
-            is_allowed = self.with_sums or _name(step) != "reduce_sum"
+            is_allowed = self.bits_may_vary or _reduction(step).is_exact
             return is_allowed and _dtype(step.invars[0]) in FLOATS and bool(step.params["axes"])
         if _name(step) != "convert_element_type" or _dtype(step.outvars[0]) not in FP8:
             return False
@@ -168,12 +168,7 @@ class _Search:
             if isinstance(source := self._source(x)[0], Literal):
                 known[x] = source
         outputs = [reduced[x].invars[0] if x in reduced else x for x in results]
-        reductions = tuple(
-            Reduction(_REDUCTIONS[_name(reduced[x])], tuple(reduced[x].params["axes"]))
-            if x in reduced
-            else None
-            for x in results
-        )
+        reductions = tuple(_reduction(reduced[x]) if x in reduced else None for x in results)
         epilogue = Program.of_elements(inputs, known, equations, outputs)
         piece = Piece(anchor, tuple(axes for _, axes in sides), epilogue, reductions)
         return Placed(piece, [*operands, *(x for x, _ in sides)], results)
@@ -207,6 +202,10 @@ class _Search:
 
     def _producer(self, x: Any) -> Any:
         return None if isinstance(x, Literal) else self.producers.get(x)
+
+
+def _reduction(step: Any) -> Reduction:
+    return Reduction(_REDUCTIONS[_name(step)], tuple(step.params["axes"]))
 
 
 def _outside(product: Any, equations: Sequence[Any]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,13 @@ from cudnn_jax.graph._program import Program
 
 class Reduction(NamedTuple):
     mode: str
-    """One of "sum", "max" and "min"."""
+    """One of "sum", "prod", "max" and "min"."""
     axes: tuple[int, ...]
+
+    @property
+    def is_exact(self) -> bool:
+        """cuDNN reduces atomically, in any order, which changes the bits of the others."""
+        return self.mode in ("max", "min")
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return getattr(jnp, self.mode)(x, self.axes)
@@ -31,6 +36,11 @@ class Piece:
     """From one element of the anchor's result and of each side, to one of each result."""
     reductions: tuple[Reduction | None, ...]
     """What then becomes of each result."""
+
+    @classmethod
+    def bare(cls, anchor: Anchor, dtype: Any) -> "Piece":
+        """An anchor alone, whose result has `dtype`."""
+        return cls(anchor, (), Program((jax.ShapeDtypeStruct((), dtype),), (), (0,)), (None,))
 
     @property
     def is_bare(self) -> bool:

@@ -7,22 +7,32 @@ from typing import Any
 import jax
 from jax.extend.core.primitives import convert_element_type_p
 
-from cudnn_jax._primitive import primitives, sharding
+from cudnn_jax._primitive import config, primitives, sharding
 from cudnn_jax._primitive.config import Settings
 from cudnn_jax._primitive.declaration import Arrays, Call, Request
 from cudnn_jax.graph import _jaxprs, _launch
 from cudnn_jax.graph._anchors import READERS
+from cudnn_jax.graph._anchors.base import Anchor
 from cudnn_jax.graph._jaxprs import Closed
 from cudnn_jax.graph._partition import Placed, schedule
+from cudnn_jax.graph._piece import Piece
 
 _WITH_BODIES = {"scan", "while", "cond", "checkpoint", "remat2", "jit"}
 
-RunPiece = Callable[[Placed, list[Any]], Sequence[jax.Array]]
+RunPiece = Callable[[Piece, list[Any]], Sequence[jax.Array]]
 
 
 def run_fused(closed: Closed, settings: Settings, *arguments: Any) -> list[Any]:
     """Each piece is a primitive, which is sharded and tuned by itself."""
     return _run(closed, settings, functools.partial(_bind, settings), arguments)
+
+
+def run_alone(anchor: Anchor, x: jax.Array) -> jax.Array:
+    """An anchor that no equation stands for. Its derivative is its definition's."""
+    settings = config.current()
+    if settings.implementation == "xla":
+        return anchor.define(x)
+    return _bind(settings, Piece.bare(anchor, x.dtype), [x])[0]
 
 
 def fused(definition: Callable[[Arrays, Any], Arrays]) -> Callable[[Arrays, Any, Request], Arrays]:
@@ -33,10 +43,10 @@ def fused(definition: Callable[[Arrays, Any], Arrays]) -> Callable[[Arrays, Any,
             results = definition(dict(zip(arrays, operands, strict=True)), options)
             return [results[name] for name in request.wanted]
 
-        def launch(placed: Placed, operands: list[Any]) -> Sequence[jax.Array]:
-            op = _launch.as_op(placed.piece)
+        def launch(piece: Piece, operands: list[Any]) -> Sequence[jax.Array]:
+            op = _launch.as_op(piece)
             named = dict(zip(op.inputs, sharding.vary_together(operands), strict=True))
-            results = _launch.launch(named, placed.piece, request)
+            results = _launch.launch(named, piece, request)
             return [results[name] for name in op.outputs]
 
         closed = Closed.of(jax.make_jaxpr(wanted)(*arrays.values()))
@@ -58,7 +68,7 @@ def _run(
 
     def run(step: Any, operands: list[Any]) -> Sequence[Any]:
         if isinstance(step, Placed):
-            results = run_piece(step, [jax.numpy.asarray(x) for x in operands])
+            results = run_piece(step.piece, [jax.numpy.asarray(x) for x in operands])
             return [_typed_as(x.aval, y) for x, y in zip(step.outvars, results, strict=True)]
         if step.primitive.name in _WITH_BODIES:
             step = step.replace(params={k: rewritten(v) for k, v in step.params.items()})
@@ -75,7 +85,7 @@ def _run(
             return param
         return traced if hasattr(param, "consts") else traced.jaxpr
 
-    steps = schedule(flat.jaxpr, with_sums=settings.bits_may_vary)
+    steps = schedule(flat.jaxpr, bits_may_vary=settings.bits_may_vary)
     return _jaxprs.interpret(flat, steps, arguments, run)
 
 
@@ -88,9 +98,9 @@ def _has_anchor(param: Any) -> bool:
     )
 
 
-def _bind(settings: Settings, placed: Placed, operands: list[Any]) -> Sequence[jax.Array]:
-    op = _launch.as_op(placed.piece)
-    call = Call(op, "forward", placed.piece, settings, tuple(op.inputs), tuple(op.outputs))
+def _bind(settings: Settings, piece: Piece, operands: list[Any]) -> Sequence[jax.Array]:
+    op = _launch.as_op(piece)
+    call = Call(op, "forward", piece, settings, tuple(op.inputs), tuple(op.outputs))
     return primitives.bind(call, operands)
 
 

@@ -39,7 +39,7 @@ def fused_step(head: Head, piece: Piece, sides: Sequence[Any], excluded: tuple[s
                 raise Unsupported("it cannot reduce over a part of the rows or columns")
             name, dtype = f"reduced{len(results)}", "float32"
             writer.add(Node("reduce", {"x": value.name}, {"y": name}, {"mode": reduction.mode}))
-            if reduction.mode != "sum":  # These drop a NaN.
+            if reduction.is_exact:  # These drop a NaN.
                 is_nan, flag = writer.apply("ne", value, value), nan_flag(name)
                 writer.add(Node("reduce", {"x": is_nan.name}, {"y": flag}, {"mode": "max"}))
                 flags.append(frame.tensor(flag, dtype, t.shape))
