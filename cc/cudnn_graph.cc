@@ -59,7 +59,6 @@ void AddNode(Graph& graph, const Node& node, FrontendTensors& tensors) {
       {"sdpa_backward", AddSdpaBackward},
       {"sdpa_fp8", AddSdpaFp8},
       {"sdpa_fp8_backward", AddSdpaFp8Backward},
-      {"upsample", AddUpsample},
   };
   const auto builder = builders->find(node.kind);
   NodeReader reader(node, tensors);

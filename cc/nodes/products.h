@@ -1,4 +1,4 @@
-// The nodes that begin a fusion (convolutions, matmul, resampling), and the reductions that end it.
+// The nodes that begin a fusion (convolutions, matmul, pooling), and the reductions that end one.
 #pragma once
 
 #include "reader.h"
@@ -51,21 +51,6 @@ inline void AddPool(fe::graph::Graph& graph, NodeReader& node) {
       .set_stride(node.GetPerAxis("strides", axes, 1))
       .set_pre_padding(node.GetPerAxis("before", axes, 0))
       .set_post_padding(node.GetPerAxis("after", axes, 0));
-  node.Output("y", graph.resample(node.Input("x"), options)[0]);
-}
-
-// Bilinear, by 2, with pixels at half-integers. cuDNN has no other kind.
-inline void AddUpsample(fe::graph::Graph& graph, NodeReader& node) {
-  node.RequireDims({{"x", "nchw"}, {"y", "ncpq"}});
-  const std::vector<cudnnFraction_t> half = {{1, 2}, {1, 2}};
-  auto options = fe::graph::Resample_attributes();
-  options.set_generate_index(false)
-      .set_resampling_mode(fe::ResampleMode_t::BILINEAR)
-      .set_padding_mode(fe::PaddingMode_t::EDGE_VAL_PAD)
-      .set_window(std::vector<int64_t>{2, 2})
-      .set_stride(half)
-      .set_pre_padding(half)
-      .set_post_padding(std::vector<int64_t>{1, 1});
   node.Output("y", graph.resample(node.Input("x"), options)[0]);
 }
 

@@ -81,10 +81,6 @@ NODES = {
         lambda g, x, w, c: g.upsample(g.avg_pool(x, 2) * c + w[0, 0, 0], 2),
         lambda x, w, c: (pooled(jnp.mean, x) * c + w[0, 0, 0]).repeat(2, 1).repeat(2, 2),
     ),
-    "upsample": (
-        lambda g, x, w, c: g.upsample(x * c, 2, method="linear") + w[0, 0, 0],
-        lambda x, w, c: jax.image.resize(x * c, (4, 16, 16, 16), "linear") + w[0, 0, 0],
-    ),
     "norm layer": (lambda g, x, w, c: g.layer_norm(x, c, c), lambda x, w, c: normalized(x, c, 3)),
     "norm rms": (lambda g, x, w, c: g.rms_norm(x, c), lambda x, w, c: normalized(x, c, 3, False)),
     "norm batch": (
@@ -137,28 +133,27 @@ def test_pooling_with_padding_and_nan(kind, shape):
 
 
 @pytest.mark.parametrize(
-    ("shape", "factor", "dtype", "implementation"),
+    ("shape", "factor", "dtype"),
     machine.sampled(
         [
-            ([2, 5, 3, 8], (3, 4), "float32", None),
-            ([3, 7, 9, 24], (2, 2), "float16", "cudnn"),
-            ([1, 1, 1, 8], (2, 2), "bfloat16", "cudnn"),
-            ([2, 37, 1, 136], (2, 2), "float32", "cudnn"),
-            ([2, 6, 5, 3], (2, 2), "bfloat16", None),
-            ([2, 1, 4], (5,), "int32", None),
-            ([1, 2, 3, 4, 2], (1, 2, 3), "float32", "xla"),
+            ([2, 5, 3, 8], (3, 4), "float32"),
+            ([3, 7, 9, 24], (2, 2), "float16"),
+            ([1, 1, 1, 8], (2, 2), "bfloat16"),
+            ([2, 37, 1, 136], (2, 2), "float32"),
+            ([2, 6, 5, 3], (2, 2), "bfloat16"),
+            ([2, 1, 4], (5,), "int32"),
+            ([1, 2, 3, 4, 2], (1, 2, 3), "float32"),
         ],
         3,
     ),
     ids=str,
 )
-def test_upsampling_is_jax_image_resize(shape, factor, dtype, implementation):
+def test_upsampling_is_jax_image_resize(shape, factor, dtype):
     graph, x = Graph(), (4 * normal(0, shape)).astype(dtype)
     tensor = graph.input("x", shape, dtype)
     graph.output(**{m: graph.upsample(tensor, factor, method=m) for m in ("nearest", "linear")})
     larger = (shape[0], *map(operator.mul, shape[1:], factor), shape[-1])
-    machine.fill_free_memory_with_nan()
-    for method, y in graph.function(implementation=implementation)(x).items():
+    for method, y in graph.function()(x).items():
         assert y.dtype == jax.image.resize(x, larger, method).dtype
         expected = jax.image.resize(x.astype("float32"), larger, method)
         unit = 1e-6 if x.itemsize == 4 else float(jnp.finfo(dtype).eps)

@@ -12,9 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.precision import wide
-from cudnn_jax.graph import _windows
-from cudnn_jax.graph._anchors.upsampling import Upsampling
-from cudnn_jax.graph._rewriting import run_alone
+from cudnn_jax.graph import _upsampling, _windows
 from cudnn_jax.graph._windows import Geometry
 
 Kind = Callable[..., jax.Array]
@@ -138,11 +136,7 @@ def _upsample(x: jax.Array, *, factor: Any, method: str) -> jax.Array:
     if method not in ("nearest", "linear"):
         raise ValueError(f'method must be "nearest" or "linear", got {method!r}')
     factors = _windows.per_axis("factor", factor, _space(x))
-    if method == "linear":
-        return run_alone(Upsampling(factors), x.astype(jnp.result_type(x, 1.0)))
-    for axis, times in enumerate(factors, 1):  # cuDNN has no kernel, and this is only a broadcast.
-        x = jnp.repeat(x, times, axis)
-    return x
+    return getattr(_upsampling, method)(x, factors)
 
 
 def _slice(x: jax.Array, *, index: Any) -> jax.Array:

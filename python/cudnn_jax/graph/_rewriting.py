@@ -7,12 +7,11 @@ from typing import Any
 import jax
 from jax.extend.core.primitives import convert_element_type_p
 
-from cudnn_jax._primitive import config, primitives, sharding
+from cudnn_jax._primitive import primitives, sharding
 from cudnn_jax._primitive.config import Settings
 from cudnn_jax._primitive.declaration import Arrays, Call, Request
 from cudnn_jax.graph import _jaxprs, _launch
 from cudnn_jax.graph._anchors import READERS
-from cudnn_jax.graph._anchors.base import Anchor
 from cudnn_jax.graph._jaxprs import Closed
 from cudnn_jax.graph._partition import Placed, schedule
 from cudnn_jax.graph._piece import Piece
@@ -25,14 +24,6 @@ RunPiece = Callable[[Piece, list[Any]], Sequence[jax.Array]]
 def run_fused(closed: Closed, settings: Settings, *arguments: Any) -> list[Any]:
     """Each piece is a primitive, which is sharded and tuned by itself."""
     return _run(closed, settings, functools.partial(_bind, settings), arguments)
-
-
-def run_alone(anchor: Anchor, x: jax.Array) -> jax.Array:
-    """An anchor that no equation stands for. Its derivative is its definition's."""
-    settings = config.current()
-    if settings.implementation == "xla":
-        return anchor.define(x)
-    return _bind(settings, Piece.bare(anchor, x.dtype), [x])[0]
 
 
 def fused(definition: Callable[[Arrays, Any], Arrays]) -> Callable[[Arrays, Any, Request], Arrays]:

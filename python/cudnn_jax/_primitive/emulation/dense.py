@@ -1,4 +1,4 @@
-"""cuDNN's convolutions, matmul, resampling, reductions and norms. Tensors are `[n, c, *space]`."""
+"""cuDNN's convolutions, matmul, pooling, reductions and norms. Tensors are `[n, c, *space]`."""
 
 import functools
 import math
@@ -61,18 +61,6 @@ def _pool(
     return {"y": y / math.prod(window)}
 
 
-def _upsample(inputs: Arrays, shapes: Dims) -> Arrays:
-    y = inputs["x"]
-    for axis in (2, 3):
-        places = jnp.arange(shapes["y"][axis])
-        near, far = (
-            jnp.take(y, index, axis, mode="clip")
-            for index in (places // 2, jnp.maximum(places // 2 + 2 * (places % 2) - 1, 0))
-        )
-        y = 0.75 * near + 0.25 * far
-    return {"y": y}
-
-
 def _axes_of_one(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(axis for axis, size in enumerate(shape) if size == 1)
 
@@ -108,5 +96,4 @@ NODES: dict[str, Callable[..., Arrays]] = {
     "norm_backward": _norm_backward,
     "pool": _pool,
     "reduce": _reduce,
-    "upsample": _upsample,
 }

@@ -112,11 +112,6 @@ class Anchor(Protocol):
         """Best first. `others` are the shapes that an epilogue reads or writes."""
 
 
-def resampled_dims(axes: int) -> tuple[Dims, ...]:
-    """Of a channels-last array, and of a result that differs from it in space."""
-    return tuple(("n", *(f"{name}{axis}" for axis in range(axes)), "c") for name in "xy")
-
-
 def frozen_precision(equation: Any) -> precisions.Frozen:
     precision = equation.params["precision"]
     return precisions.freeze(jax.lax.Precision.DEFAULT if precision is None else precision)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from cudnn_jax._runtime.step import FLOATS
-from cudnn_jax.graph._anchors.base import Dims, Frame, Head, Port, resampled_dims
+from cudnn_jax.graph._anchors.base import Dims, Frame, Head, Port
 
 
 def read(equation: Any) -> "Pooling | None":
@@ -44,7 +44,8 @@ class Pooling:
 
     @property
     def dims(self) -> tuple[Dims, ...]:
-        return resampled_dims(len(self.window) - 2)
+        space = range(len(self.window) - 2)
+        return tuple(("n", *(f"{name}{axis}" for axis in space), "c") for name in "xy")
 
     def define(self, *operands: jax.Array) -> jax.Array:
         x = operands[0].astype(self.dtype)
