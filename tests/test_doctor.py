@@ -12,7 +12,8 @@ def test_passes_here(capsys):
     assert ("libcudnn.so.9" in report) == machine.HAS_GPU
 
 
-def test_require_gpu():
+def test_require_gpu(monkeypatch):
+    monkeypatch.setattr(_doctor, "PROBES", {})
     assert _cli.main(["doctor", "--require-gpu"]) == (0 if machine.HAS_GPU else 1)
 
 

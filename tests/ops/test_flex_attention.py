@@ -82,7 +82,7 @@ def test_common_masks(name):
     assert_matches(case.inputs(), {"intervals": make()}, seen=seen, implementation="triton")
 
 
-@pytest.mark.parametrize("seed", machine.sampled(range(12), 4))
+@pytest.mark.parametrize("seed", machine.sampled(range(12), 8))
 def test_random_intervals(seed):
     """They overlap, are reversed, and reach the ends of int32."""
     rng = np.random.default_rng(seed)
@@ -213,3 +213,7 @@ class TestTransforms(TransformSuite):
         out, lse = attend(**inputs, **others, return_residual=True)
         gradients = ops.flex_attention_backward_jax(d_out, out, lse, **inputs, **others)
         return {name: getattr(gradients, name) for name in inputs}
+
+    @pytest.mark.thorough
+    def test_vmap_over_every_mix_of_operands(self):
+        super().test_vmap_over_every_mix_of_operands()

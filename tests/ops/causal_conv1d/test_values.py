@@ -89,7 +89,7 @@ def random_case(seed):
     return ours, expected, inputs
 
 
-@pytest.mark.parametrize("seed", machine.sampled(range(32), 3))
+@pytest.mark.parametrize("seed", machine.sampled(range(32), 6))
 def test_random_cases(seed):
     with configuration(seed // 4):
         assert_matches(*random_case(seed), roundings=2)  # The final state's cotangent is added.

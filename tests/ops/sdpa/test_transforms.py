@@ -73,6 +73,7 @@ class TestOptions(_WithSharedOperands):
     )
 
 
+@pytest.mark.thorough
 class TestOneKeyHeadAndOneBias(_WithSharedOperands):
     shapes = (
         ("query", (2, 128, 4, 16)),

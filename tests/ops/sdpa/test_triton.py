@@ -64,9 +64,9 @@ def chosen(case, **options):
 
 @pytest.mark.parametrize(
     "case",
-    machine.sampled(OWN_CASES, 2)
-    + machine.sampled(CASES + OPTION_CASES, 13)
-    + machine.sampled(SWEEP[:12] + OPTION_SWEEP[:24], 12),
+    machine.sampled(OWN_CASES, 4)
+    + machine.sampled(CASES + OPTION_CASES, 26)
+    + machine.sampled(SWEEP[:12] + OPTION_SWEEP[:24], 24),
     ids=str,
 )
 def test_matches_float32(case):
@@ -105,9 +105,9 @@ def test_tiles_for_less_shared_memory(number):
     "case",
     machine.sampled(
         [
+            Case(head_dim=512, heads=1, queries=40),
             long(is_causal=True, bias="nts", head_dim=20),
             Case(head_dim=128, key_heads=1, key_lengths=(0, 90), queries=256),
-            Case(head_dim=512, heads=1, queries=40),
             Case(head_dim=64, queries=256, keys=256),
         ],
         4,

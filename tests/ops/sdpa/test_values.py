@@ -38,7 +38,7 @@ both = pytest.mark.parametrize("implementation", ["cudnn", "xla"])
 
 @pytest.mark.parametrize(
     "case",
-    machine.sampled(CASES + OPTION_CASES, 3) + machine.sampled(SWEEP + OPTION_SWEEP, 13),
+    machine.sampled(CASES + OPTION_CASES, 4) + machine.sampled(SWEEP + OPTION_SWEEP, 26),
     ids=str,
 )
 def test_matches_float32(case):
