@@ -52,6 +52,17 @@ def pooled(
     return overall, average(variance + jnp.square(mean - overall))
 
 
+def pooled_over_devices(
+    mean: jax.Array, variance: jax.Array, axes: tuple[Hashable, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """In one all-reduce. Each device fills its own slot, since a sum of squares would cancel."""
+    own = jnp.stack([mean, variance])[:, None]
+    slots = jax.lax.broadcasted_iota(int, (2, jax.lax.axis_size(axes), *mean.shape), 1)
+    means, variances = jax.lax.psum(jnp.where(slots == jax.lax.axis_index(axes), own, 0), axes)
+    mean, variance = pooled(means, variances, functools.partial(jnp.mean, axis=0, keepdims=True))
+    return mean[0], variance[0]
+
+
 def over_peers(x: jax.Array, options: Options) -> jax.Array:
     """The average over a channel's group, and over the named axes."""
     if options.groups is not None:
@@ -74,7 +85,9 @@ def _moments(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]
 
 def statistics(mean: jax.Array, variance: jax.Array, options: Options) -> Arrays:
     """From the moments of one channel on one device."""
-    if options.groups is not None or options.axis_names:
+    if options.axis_names:
+        mean, variance = pooled_over_devices(mean, variance, options.axis_names)
+    elif options.groups is not None:
         mean, variance = pooled(mean, variance, functools.partial(over_peers, options=options))
     inverse = jax.lax.rsqrt(variance + options.epsilon)
     return {"mean": mean, "inverse": inverse, "batch_mean": mean, "batch_variance": variance}
@@ -83,8 +96,9 @@ def statistics(mean: jax.Array, variance: jax.Array, options: Options) -> Arrays
 def as_given(summands: Arrays, options: Options) -> Arrays:
     """The statistics of `x + pre_add`, for a call that takes them as inputs."""
     x = wide(normalized_input(summands | summed(summands)))
-    found = statistics(*_moments(x[None], options.axes), options)
-    return {f"given_{name}": found[f"batch_{name}"][0] for name in ("mean", "variance")}
+    average = functools.partial(over_peers, options=options)
+    mean, variance = pooled(*_moments(x[None], options.axes), average)
+    return {"given_mean": mean[0], "given_variance": variance[0]}
 
 
 def given_statistics(arrays: Arrays, options: Options) -> Arrays:

@@ -93,8 +93,7 @@ def _local(options: Options) -> Options:
 
 
 def _merge(moments: jax.Array, axes: tuple[str, ...]) -> jax.Array:
-    average = functools.partial(jax.lax.pmean, axis_name=axes)
-    return jnp.stack(definition.pooled(moments[..., 0], moments[..., 1], average), -1)
+    return jnp.stack(definition.pooled_over_devices(moments[..., 0], moments[..., 1], axes), -1)
 
 
 @functools.cache
