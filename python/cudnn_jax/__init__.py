@@ -2,7 +2,7 @@
 
 from cudnn_jax import graph, ops, testing
 from cudnn_jax._primitive.config import config
-from cudnn_jax._primitive.errors import FallbackWarning, UnsupportedError
+from cudnn_jax._primitive.errors import FallbackWarning, GatherWarning, UnsupportedError
 from cudnn_jax._primitive.explain import explain
 from cudnn_jax._primitive.ffi import export_checks
 from cudnn_jax._primitive.tuning import save_tuning
@@ -11,6 +11,7 @@ from cudnn_jax._version import __version__
 
 __all__ = [
     "FallbackWarning",
+    "GatherWarning",
     "UnsupportedError",
     "__version__",
     "cache_info",

@@ -1,4 +1,4 @@
-"""What users see when no kernel serves a call."""
+"""What users see when no kernel serves a call, or none serves its shards."""
 
 import sys
 import traceback
@@ -17,6 +17,21 @@ class FallbackWarning(UserWarning):
     """No GPU kernel supports this call, so it runs as plain JAX: right, but slower and larger."""
 
     __module__ = "cudnn_jax"
+
+
+class GatherWarning(UserWarning):
+    """An op cannot run on the shards that it is given, so devices exchange them and repeat work."""
+
+    __module__ = "cudnn_jax"
+
+
+def warn_of_gather(op: str, operand: str, axis: int, mesh_axis: str) -> None:
+    warnings.warn(
+        f"{op} cannot split {operand} along its axis {axis}, so it is gathered over the mesh's "
+        f'axis "{mesh_axis}". Shard another axis, or call the op inside shard_map.',
+        GatherWarning,
+        stacklevel=_users_level(),
+    )
 
 
 def is_a_fallback(settings: Settings, *, on_gpu: bool) -> bool:

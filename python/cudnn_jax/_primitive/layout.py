@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from cudnn_jax._primitive.declaration import Call
+from cudnn_jax._primitive.errors import warn_of_gather
 from cudnn_jax._primitive.lanes import Run, result_types
 
 
@@ -46,16 +47,35 @@ class Layout:
         # The two passes have different operands, but the first is the same.
         deciding = operands[:1] if call.is_random else operands
         for name, x in zip(call.operands, deciding, strict=False):
-            for dim, entry in zip(call.dims(name), x.sharding.spec, strict=False):
-                self._adopt(dim, entry if isinstance(entry, tuple) else (entry,) if entry else ())
+            for dim, axes in self._mesh_axes(name, x):
+                self._adopt(dim, axes)
+
+    def _mesh_axes(self, name: str, x: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
+        for dim, entry in zip(self.call.dims(name), x.sharding.spec, strict=False):
+            yield dim, entry if isinstance(entry, tuple) else (entry,) if entry else ()
+
+    @property
+    def _taken(self) -> set[str]:
+        return {axis for split in self.splits.values() for axis in split.axes}
+
+    def warn_of_gathers(self, operands: Sequence[Any]) -> None:
+        """Not over an axis that splits the call anyway, as in FSDP: plain JAX gathers there too."""
+        op = self.call.op
+        for name, x in self.call.named(operands).items():
+            if name not in op.inputs or name in op.broadcasts:
+                continue
+            for dim, axes in self._mesh_axes(name, x):
+                for axis in axes:
+                    if axis not in self._taken and self.mesh.shape[axis] > 1:
+                        place = self.call.dims(name).index(dim) - x.ndim
+                        return warn_of_gather(op.name, name, place, axis)
 
     def _adopt(self, dim: str, axes: tuple[str, ...]) -> None:
         if not axes or dim not in self.call.parallel or dim in self.splits:
             return
         size = max(sizes[dim] for sizes in self.sizes.values() if dim in sizes)
         split = Split(axes, size, math.prod(self.mesh.shape[axis] for axis in axes))
-        taken = {axis for other in self.splits.values() for axis in other.axes}
-        if split.cuts(size) and taken.isdisjoint(axes):
+        if split.cuts(size) and self._taken.isdisjoint(axes):
             self.splits[dim] = split
 
     def _is_cut(self, name: str, dim: str) -> bool:

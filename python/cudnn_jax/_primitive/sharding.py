@@ -39,7 +39,8 @@ def vary_together(operands: Sequence[Any]) -> list[Any]:
 def align(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Gives the operands matching types. Its transpose sums the gradients of shared operands."""
     aligned = vary_together(operands)
-    if layout := explicit_layout(call, [jax.typeof(x) for x in aligned]):
+    if layout := explicit_layout(call, avals := [jax.typeof(x) for x in aligned]):
+        layout.warn_of_gathers(avals)
         return list(map(_reshard, aligned, layout.shardings(call.operands)))
     return aligned
 
@@ -94,6 +95,7 @@ def over_explicit_mesh(layout: Layout, run: Run) -> Run:
 def over_auto_mesh(call: Call, run: Run, avals: Sequence[Any]) -> Run:
     def partition(mesh: Mesh, operands: Sequence[Any], _: Any) -> tuple[Any, ...]:
         layout = Layout(call, mesh, operands)
+        layout.warn_of_gathers(operands)
 
         def run_shard(*operands: jax.Array) -> Sequence[jax.Array]:
             # XLA calls back under whatever mesh the user has set, which a shard must not see.
