@@ -14,7 +14,7 @@ from cudnn_jax.graph._kinds import ACTIVATIONS
 from cudnn_jax.graph._program import Program
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import for_backward
-from cudnn_jax.ops._matmul import multiply, product_dims
+from cudnn_jax.ops._matmul import product_dims
 from cudnn_jax.ops._products import arguments, op
 
 _SIDES = ("gate", "up")
@@ -163,7 +163,7 @@ def _elementwise(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]
 def _linear(arrays: Arrays, options: op.Options) -> Arrays:
     return {
         side: op.affine(
-            multiply(arrays["x"], arrays[f"{side}_weight"], options),
+            op.multiply(arrays["x"], arrays[f"{side}_weight"], options),
             {"bias": arrays.get(f"{side}_bias")},
         )
         for side in _SIDES

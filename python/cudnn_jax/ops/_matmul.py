@@ -1,7 +1,6 @@
 """Matmul with an epilogue."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -10,10 +9,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.declaration import Arrays
-from cudnn_jax._runtime.step import FP8
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import for_backward
-from cudnn_jax.ops._products import arguments, op
+from cudnn_jax.ops._products import arguments, op, quantized
 from cudnn_jax.ops._products.arguments import ScaledOutput
 
 
@@ -43,6 +41,7 @@ def matmul_forward_jax(
     out_scale: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
     quantize: DTypeLike | None = None,
+    quantize_gradient: DTypeLike | None = None,
     precision: jax.lax.PrecisionLike = None,
     return_amax: bool = False,
     return_residual: bool = False,
@@ -70,6 +69,8 @@ def matmul_forward_jax(
       quantize: an FP8 dtype, for training. The op rounds `a / a_scale` and `b / b_scale` to it,
         and gradients pass straight through the rounding. A scale that is not given is the one
         that fills the dtype's range.
+      quantize_gradient: an FP8 dtype. The backward pass then rounds the product's cotangent to
+        it, and multiplies that by the rounded factors. It needs a 2-D `b`, and scales per tensor.
       precision: as in `jnp.matmul`.
       return_amax: whether the result is an object with `out` and `amax`.
       return_residual: whether to return `(out, saved)`, for `matmul_backward_jax`.
@@ -87,6 +88,7 @@ def matmul_forward_jax(
         out_scale=out_scale,
         out_dtype=out_dtype,
         quantize=quantize,
+        quantize_gradient=quantize_gradient,
         precision=precision,
     )
     return call.forward(implementation, checkpoint_name, return_residual, return_amax)
@@ -107,7 +109,7 @@ def matmul_backward_jax(
 
         d_a = (d_linear * a_scale * b_scale) @ b.T,  d_b = a.T @ (d_linear * a_scale * b_scale)
 
-    These two products never run in FP8.
+    These two products run in FP8 only with `quantize_gradient`.
 
     >>> a, b = jnp.ones((8, 16)), jnp.ones((16, 4))
     >>> out, saved = ops.matmul_forward_jax(a, b, activation="gelu", return_residual=True)
@@ -135,19 +137,6 @@ def product_dims(a: jax.Array, b: jax.Array, names: tuple[str, str]) -> tuple[An
     return (*batch, a.shape[-2], b.shape[-1]), [f"batch{axis}" for axis in range(len(batch))]
 
 
-def multiply(a: jax.Array, b: jax.Array, options: op.Options) -> jax.Array:
-    is_fp8 = {a.dtype.name, b.dtype.name} <= set(FP8)
-    a, b = (x.astype(options.factor_dtype) for x in (a, b))
-    if is_fp8 and options.is_for_xla:
-        # XLA gives scaled FP8 factors to cuBLAS. On plain ones it tunes kernels for half a minute.
-        one = jax.lax.optimization_barrier(jnp.ones((), a.dtype))
-        a, b = a * one, b * one
-    with jax.numpy_rank_promotion("allow"):
-        return jnp.matmul(
-            a, b, precision=options.precision, preferred_element_type=options.product_dtype
-        )
-
-
 def _parse(
     a: Any,
     b: Any,
@@ -160,16 +149,16 @@ def _parse(
     out_scale: Any = None,
     out_dtype: Any = None,
     quantize: Any = None,
+    quantize_gradient: Any = None,
     precision: Any = None,
 ) -> arguments.Arguments:
     a, b = arguments.factor("a", a), arguments.factor("b", b)
     shape, batch = product_dims(a, b, ("a", "b"))
-    if quantize is not None:
-        quantize = check.dtype("quantize", quantize, FP8)
-        if min(a.itemsize, b.itemsize) == 1:
-            raise TypeError(f"with quantize, a and b must be wider, got {a.dtype} and {b.dtype}")
-        a_scale = _filling_scale(a, quantize) if a_scale is None else a_scale
-        b_scale = _filling_scale(b, quantize) if b_scale is None else b_scale
+    rounding = None
+    if quantize is not None or quantize_gradient is not None:
+        rounding, a_scale, b_scale = quantized.parse(
+            quantize, quantize_gradient, a, b, a_scale, b_scale
+        )
     is_per_row = a_scale is not None and check.array("a_scale", a_scale).ndim == 1
     rows = shape[-2:-1] if is_per_row else (*shape[:-1], 1)
     inputs = {
@@ -189,14 +178,9 @@ def _parse(
     )
     activation = arguments.named_activation(activation)
     options = arguments.options(
-        (a.dtype, b.dtype), inputs, activation, out_dtype, precision, quantize
+        (a.dtype, b.dtype), inputs, activation, out_dtype, precision, rounding
     )
     return arguments.Arguments(declared, inputs, options)
-
-
-def _filling_scale(x: jax.Array, dtype: str) -> jax.Array:
-    amax = jnp.abs(jax.lax.stop_gradient(x)).max(initial=0).astype(jnp.float32)
-    return jnp.maximum(amax / float(jnp.finfo(dtype).max), jnp.finfo(jnp.float32).tiny)
 
 
 def _linear(arrays: Arrays, options: op.Options) -> Arrays:
@@ -205,29 +189,8 @@ def _linear(arrays: Arrays, options: op.Options) -> Arrays:
     if "a_scale" in arrays and arrays["a_scale"].ndim == 1:
         terms["a_scale"] = arrays["a_scale"][:, None]
     if options.own:
-        terms |= {name: jax.lax.stop_gradient(terms[name]) for name in ("a_scale", "b_scale")}
-        product = _quantized_product(options, a, b, terms.pop("a_scale"), terms.pop("b_scale"))
+        scales: Any = jax.lax.stop_gradient([terms.pop("a_scale"), terms.pop("b_scale")])
+        product = quantized.product(options, a, b, *scales)
     else:
-        product = multiply(a, b, options)
+        product = op.multiply(a, b, options)
     return {"linear": op.affine(product, terms)}
-
-
-def _rounded(x: jax.Array, scale: jax.Array, options: op.Options) -> jax.Array:
-    rank = max(x.ndim, scale.ndim)
-    x, scale = (jax.lax.broadcast_to_rank(each, rank) for each in (x, scale))
-    return op.saturated(x.astype(jnp.promote_types(x.dtype, jnp.float32)) / scale, options.own)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _quantized_product(options: op.Options, a: Any, b: Any, a_scale: Any, b_scale: Any) -> Any:
-    product = multiply(_rounded(a, a_scale, options), _rounded(b, b_scale, options), options)
-    return op.affine(product, {"a_scale": a_scale, "b_scale": b_scale})
-
-
-@_quantized_product.defjvp
-def _straight_through(options: op.Options, primals: Any, tangents: Any) -> Any:
-    """The derivative of the plain product, in the factors' own dtype and range."""
-    out = _quantized_product(options, *primals)
-    _, tangent = jax.jvp(lambda a, b: multiply(a, b, options), primals[:2], tangents[:2])
-
-    return out, tangent.astype(out.dtype)

@@ -50,6 +50,8 @@ CASES = [
     ),
     glu(),
     glu(activation=lambda gate, up: jnp.minimum(gate, 1) * jax.nn.sigmoid(1.7 * gate) * (up + 1)),
+    conv((2, 8, 12, 3), (4, 3, 3, 16), strides=(4, 3)),
+    conv((2, 9, 3), (4, 3, 8), strides=4),
 ]
 SWEEP = [*map(products.random_convolution, range(48)), *map(products.random_matmul, range(24))]
 
@@ -58,7 +60,7 @@ def name(case):
     return str(case).partition("<function")[0]
 
 
-@pytest.mark.parametrize("case", CASES + machine.sampled(SWEEP, 8), ids=name)
+@pytest.mark.parametrize("case", CASES + machine.sampled(SWEEP, 12), ids=name)
 def test_matches(case):
     # Half the cases get the kernel that all shapes share, and the others cuDNN's first choice.
     with cudnn_jax.config(reproducible=zlib.crc32(name(case).encode()) % 2 == 0):

@@ -71,6 +71,19 @@ def _as_pass(definition: Callable[[Arrays, Options], Arrays]) -> Pass:
     return Pass(definition, {"cudnn": fused(for_cudnn)})
 
 
+def multiply(a: jax.Array, b: jax.Array, options: Options) -> jax.Array:
+    is_fp8 = {a.dtype.name, b.dtype.name} <= set(FP8)
+    a, b = (x.astype(options.factor_dtype) for x in (a, b))
+    if is_fp8 and options.is_for_xla:
+        # XLA gives scaled FP8 factors to cuBLAS. On plain ones it tunes kernels for half a minute.
+        one = jax.lax.optimization_barrier(jnp.ones((), a.dtype))
+        a, b = a * one, b * one
+    with jax.numpy_rank_promotion("allow"):
+        return jnp.matmul(
+            a, b, precision=options.precision, preferred_element_type=options.product_dtype
+        )
+
+
 def affine(product: jax.Array, terms: Mapping[str, jax.Array | None]) -> jax.Array:
     """`product` times the terms that are scales, plus the others. Each may have a lower rank."""
     present = {name: x for name, x in terms.items() if x is not None}
