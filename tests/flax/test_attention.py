@@ -1,4 +1,4 @@
-"""Our functions as `attention_fn`, against Flax's own in float32."""
+"""Our functions as `attention_fn`, and our layers, against Flax's own in float32."""
 
 import functools
 
@@ -11,13 +11,10 @@ from flax import nnx
 
 import cudnn_jax
 import cudnn_jax.flax
+from tests.support import machine
 from tests.support.compare import assert_same, normal, wide
+from tests.support.layers import OURS, assert_like_flaxs, both_apis, build, trained
 from tests.support.transforms import emulated_devices, make_mesh
-
-pytestmark = pytest.mark.usefixtures("kernels")
-
-OURS = {nn: cudnn_jax.flax.linen, nnx: cudnn_jax.flax.nnx}
-both_apis = pytest.mark.parametrize("api", [nn, nnx], ids=["linen", "nnx"])
 
 
 def on_cudnn(api, **options):
@@ -30,7 +27,7 @@ def with_gradients(function, *inputs):
 
 
 @both_apis
-@pytest.mark.parametrize("batch", [(), (2,), (3, 2)], ids=str)
+@pytest.mark.parametrize("batch", machine.sampled([[3, 2], [], [2]], 3), ids=str)
 def test_float_mask_and_bias_with_any_batch(api, batch):
     shapes = [(*batch, 4, 6, 7), (*batch, 5, 6, 7), (*batch, 5, 6, 7), (6, 4, 5)]
     inputs = [normal(seed, shape) for seed, shape in enumerate(shapes)]
@@ -75,9 +72,7 @@ def nnx_layer(attention_fn, dtype, **options):
 
 @pytest.fixture
 def tokens():
-    # Flax's own layers rely on rank promotion.
-    with jax.numpy_rank_promotion("allow"):
-        yield normal(0, (2, 6, 32))
+    return normal(0, (2, 6, 32))
 
 
 def test_linen_layer_with_a_mask_and_with_its_decode_cache(tokens):
@@ -154,3 +149,57 @@ def test_sown_weights_are_not_lost(tokens):
         assert "not cudnn: it does not support sow_weights" in str(cudnn_jax.explain(sow, tokens))
     with cudnn_jax.config(implementation="cudnn"), pytest.raises(cudnn_jax.UnsupportedError):
         sow(tokens)
+
+
+@pytest.mark.parametrize(
+    ("api", "options"),
+    machine.sampled(
+        [
+            (nn, {"qkv_features": 16, "out_features": 8}),
+            (nnx, {"normalize_qk": True}),
+            (nnx, {"num_kv_heads": 1, "in_kv_features": 32}),
+            (nn, {"dropout_rate": 0.25, "deterministic": True}),
+        ],
+        2,
+    ),
+    ids=lambda x: getattr(x, "__name__", None) or ",".join(x),
+)
+def test_our_layer(api, options, tokens):
+    # A key's bias has no gradient but rounding.
+    options |= {"use_bias": False, "dtype": "bfloat16", "call": {"mask": np.tri(6)[None, None]}}
+    with cudnn_jax.config(implementation="cudnn"):
+        assert_like_flaxs(api, "sdpa", "MultiHeadAttention", tokens, 2, **options)
+
+
+@pytest.mark.parametrize(
+    ("api", "has_mask"),
+    machine.sampled([(nn, False), (nn, True), (nnx, False), (nnx, True)], 3),
+    ids=lambda x: getattr(x, "__name__", x),
+)
+def test_our_layer_decodes_each_token_at_its_position(api, has_mask, tokens):
+    options = {"is_causal": True, "local_window_size": 2, "alibi_slopes": np.array([1, 0.5])}
+    if has_mask:
+        options["mask"] = OURS[api].make_attention_mask(np.ones((2, 1)), 1 - np.eye(2, 6, 1))
+    layer = functools.partial(build, OURS[api], "MultiHeadAttention", tokens, 2)
+    whole = layer(dtype="float32", implementation="xla")
+    expected, _ = whole.apply(params := trained(whole.params), whole.state, tokens, **options)
+    decoder = layer(dtype="bfloat16", implementation="cudnn", decode=True)
+
+    def decode(cache, token):
+        return decoder.apply(params, cache, token[:, None], **options)[::-1]
+
+    _, out = jax.lax.scan(decode, decoder.state, tokens.swapaxes(0, 1))
+    assert_same(out[:, :, 0].swapaxes(0, 1), expected)
+
+
+def test_our_nnx_layer_keeps_sown_weights_and_drops_no_option(tokens):
+    layer = OURS[nnx].MultiHeadAttention(
+        2, 32, decode=False, implementation="xla", rngs=nnx.Rngs(0)
+    )
+    layer(tokens, mask=OURS[nnx].make_causal_mask(tokens[..., 0]), sow_weights=True)
+    (weights,) = jax.tree.leaves(nnx.state(layer, nnx.Intermediate))
+    np.testing.assert_array_equal(weights[0, 0] > 0, np.tri(6))
+    with pytest.raises(cudnn_jax.UnsupportedError, match=r"^softcap"):
+        layer(tokens, softcap=5, sow_weights=True)
+    with pytest.raises(TypeError, match=r"^return_residual"):
+        layer(tokens, return_residual=True)

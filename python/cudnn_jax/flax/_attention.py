@@ -1,4 +1,4 @@
-"""What the linen and NNX attention functions share."""
+"""What the linen and NNX attention functions and layers share."""
 
 import functools
 from collections.abc import Callable
@@ -8,10 +8,20 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax import ops
-from cudnn_jax._primitive import config
-from cudnn_jax._primitive.errors import fall_back, is_a_fallback
-from cudnn_jax._primitive.explain import Choice, tell, types_of
+from cudnn_jax._primitive.errors import UnsupportedError
+from cudnn_jax.flax import _masks
+from cudnn_jax.flax._hooks import inherited
 from cudnn_jax.ops import _arguments as check
+
+_PER_SEQUENCE = {
+    "query_seq_lengths": 0,
+    "key_value_seq_lengths": 0,
+    "query_segment_ids": 1,
+    "key_segment_ids": 1,
+    "query_positions": 1,
+    "key_positions": 1,
+}
+"""The options that have the batch dimensions, and how many more."""
 
 
 class Dropout(NamedTuple):
@@ -37,6 +47,12 @@ def attend(
     **options: Any,
 ) -> jax.Array:
     """`sdpa_forward_jax` with Flax's numeric masks and dropout, and any batch dimensions."""
+    if returns := [name for name in options if name.startswith("return_")]:
+        raise TypeError(f"{returns[0]} is for sdpa_forward_jax; Flax expects a single array")
+    logits = (*query.shape[:-3], query.shape[-2], query.shape[-3], key.shape[-3])
+    if isinstance(mask, _masks.Mask):
+        options |= _masks.as_options(mask, logits, options)
+        mask = options.pop("mask")
     if mask is not None:
         mask = check.array("mask", mask).astype(bool)
     if query.ndim <= 4:
@@ -52,7 +68,6 @@ def attend(
             raise ValueError(
                 f"{name} must have the batch dimensions of query {query.shape}, got {x.shape}"
             )
-    logits = (*query.shape[:-3], query.shape[-2], query.shape[-3], key.shape[-3])
 
     def by_lane(name: str, x: Any) -> tuple[jax.Array | None, int | None]:
         if x is None:
@@ -63,16 +78,25 @@ def attend(
     (bias, bias_axis), (mask, mask_axis) = by_lane("bias", bias), by_lane("mask", mask)
     key, value = _mapped_like(query, key), _mapped_like(query, value)
 
-    def lane(dropout_key: jax.Array | None, *arrays: Any) -> jax.Array:
+    mapped = {}
+    for name, rank in _PER_SEQUENCE.items():
+        if (x := options.pop(name, None)) is not None:
+            x = check.array(name, x)
+            shape = query.shape[:-3] + x.shape[x.ndim - rank :]
+            x = check.broadcastable(name, x, shape, "the batch")
+            mapped[name] = _mapped_like(query, jnp.broadcast_to(x, shape))
+
+    def lane(dropout_key: jax.Array | None, mapped: Any, *arrays: Any) -> jax.Array:
         query, key, value, bias, mask = arrays
-        return attend(query, key, value, bias, mask, dropout._replace(key=dropout_key), **options)
+        own = dropout._replace(key=dropout_key)
+        return attend(query, key, value, bias, mask, own, **options, **mapped)
 
     if dropout.key is None or dropout.is_shared:
         keys, keys_axis = dropout.key, None
     else:
         keys, keys_axis = _mapped_like(query, jax.random.split(dropout.key, len(query))), 0
-    axes = (keys_axis, 0, 0, 0, bias_axis, mask_axis)
-    return jax.vmap(lane, axes)(keys, query, key, value, bias, mask)
+    axes = (keys_axis, 0, 0, 0, 0, bias_axis, mask_axis)
+    return jax.vmap(lane, axes)(keys, mapped, query, key, value, bias, mask)
 
 
 def _with_shared_dropout(
@@ -101,23 +125,32 @@ def _mapped_like(query: jax.Array, x: jax.Array) -> jax.Array:
     return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P(wanted.spec[0], *rest)))
 
 
-def needs_flax(
-    query: jax.Array, implementation: config.Implementation | None, **features: bool
-) -> bool:
-    """Whether a feature in use needs Flax's own function. That counts as falling back."""
-    used = [name for name, is_used in features.items() if is_used]
-    if not used:
-        return False
-    settings, listed = config.current(implementation), ", ".join(used)
-    if is_a_fallback(settings, on_gpu=jax.default_backend() == "gpu"):
-        fall_back(settings, f"No kernel supports dot_product_attention with {listed}.")
-    refusals = {"cudnn": f"it does not support {listed}"}
-    operands = types_of({"query": query})
-    tell(settings, Choice("dot_product_attention", "xla", operands, ("out",), refusals, None, ()))
-    return True
-
-
-def with_causal_mask(mask: Any, query: jax.Array, key: jax.Array) -> jax.Array:
+def mask_for_flax(mask: Any, query: Any, key: Any, is_causal: bool, options: Any) -> Any:
+    """An array for Flax's own function, which knows none of our `options`."""
+    if given := [name for name, value in options.items() if value is not None]:
+        raise UnsupportedError(f"{given[0]} cannot be combined with what only Flax supports")
+    array = None if mask is None else jnp.asarray(mask)
+    if not is_causal or _masks.is_decoding(mask):
+        return array
     causal = jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)
     causal = jnp.expand_dims(causal, range(query.ndim - 2))
-    return causal if mask is None else jnp.where(mask, causal, False)
+    return causal if array is None else jnp.where(array, causal, False)
+
+
+def layer_call(method: Any, mask: Any, options: dict[str, Any]) -> Callable[..., jax.Array]:
+    """Flax's call, with `mask` and `options` led around it, to the layer's `attention_fn`."""
+    layer = method.__self__
+    if layer.implementation is not None:
+        options = {"implementation": layer.implementation} | options
+
+    @functools.wraps(layer.attention_fn)  # linen reads the signature.
+    def attention_fn(*arrays: jax.Array, **given: Any) -> jax.Array:
+        if (filled := given.get("mask")) is not None:
+            given["mask"] = _masks.with_cache(mask, filled)
+        elif mask is not None:
+            given["mask"] = mask
+        if given.get("module") is not None:
+            given["module"] = layer
+        return layer.attention_fn(*arrays, **given | options)
+
+    return inherited(method, attention_fn=attention_fn)

@@ -1,0 +1,1 @@
+"""The linen side of the layers: their fields, parameters and state."""

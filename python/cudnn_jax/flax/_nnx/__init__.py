@@ -1,0 +1,1 @@
+"""The NNX side of the layers: their arguments, parameters and state."""

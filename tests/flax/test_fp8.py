@@ -1,0 +1,49 @@
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from tests.support.compare import assert_same, normal
+from tests.support.layers import OURS, both_apis, build, step
+from tests.support.transforms import emulated_devices
+
+FP8 = {"fp8": True, "dtype": "bfloat16", "implementation": "cudnn"}
+ROUNDING = 2**-3  # e5m2's last place is a quarter.
+
+
+@both_apis
+def test_scales_follow_the_recent_calls(api):
+    x = normal(0, (2, 32, 64)) * 2000  # Beyond FP8's range.
+    ours = build(OURS[api], "Dense", x, 32, **FP8, amax_history_length=3)
+    run = jax.jit(functools.partial(step, ours.apply))
+    _, state, _ = run(ours.params, ours.state, x)
+    out, state, gradients = run(ours.params, state, 1.5 * x)
+    flaxs = build(api, "Dense", x, 32)
+    expected = jax.jit(functools.partial(step, flaxs.apply))(*flaxs[:2], 1.5 * x)
+    assert_same((out, gradients), expected[::2], ROUNDING)
+
+    _, state, _ = run(ours.params, state, x.at[0, 0, 0].set(jnp.inf))
+    inputs, kernels = jax.tree.leaves(state)
+    np.testing.assert_array_equal(inputs, [abs(x).max(), abs(1.5 * x).max(), 0])
+    np.testing.assert_allclose(kernels, abs(jax.tree.leaves(ours.params)[1]).max(), 2**-8)
+
+
+@pytest.mark.parametrize(("api", "length"), [(nnx, 0), (nn, 16)], ids=["nnx", "linen"])
+def test_with_no_state_each_call_finds_its_scales(api, length):
+    x = normal(0, (32, 64)) * 2000
+    ours = build(OURS[api], "Dense", x, 32, **FP8, amax_history_length=length)
+    flaxs = build(api, "Dense", x, 32)
+    assert_same(jax.jit(ours.apply)(*flaxs[:2], x), flaxs.apply(*flaxs[:2], x), 2**-4)
+
+
+def test_the_shards_of_shard_map_keep_one_history():
+    with emulated_devices() as devices, jax.set_mesh(jax.sharding.Mesh(devices[:2], "data")):
+        layer = build(OURS[nnx], "Dense", x := normal(0, (32, 64)), 32, **FP8)
+        specs = jax.P(), jax.P(), jax.P("data")
+        run = jax.shard_map(layer.apply, in_specs=specs, out_specs=specs[:0:-1])
+        _, state = jax.jit(run)(*layer[:2], x)
+        assert state["input_amax_history"][-1] == abs(x).max()
