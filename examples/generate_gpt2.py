@@ -104,7 +104,7 @@ def main() -> None:
     if not folder.is_dir():
         folder = Path(huggingface_hub.snapshot_download(arguments.model, allow_patterns=FILES))
     model, weights = load(folder, "float32" if jax.default_backend() == "cpu" else "bfloat16")
-    tokenizer: Any = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompts = [tokenizer.encode(prompt).ids for prompt in arguments.prompts]
     if arguments.tokens < 1 or not all(
         0 < len(p) <= model.context - arguments.tokens for p in prompts

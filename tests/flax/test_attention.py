@@ -203,3 +203,10 @@ def test_our_nnx_layer_keeps_sown_weights_and_drops_no_option(tokens):
         layer(tokens, softcap=5, sow_weights=True)
     with pytest.raises(TypeError, match=r"^return_residual"):
         layer(tokens, return_residual=True)
+
+
+def test_our_linen_layer_refuses_a_function_that_would_not_get_the_mask(tokens):
+    layer = functools.partial(OURS[nn].MultiHeadAttention, 2, attention_fn=lambda q, k, v, **_: q)
+    for options, mask in (({}, np.ones((1, 1, 6, 6))), ({"decode": True}, None)):
+        with pytest.raises(TypeError, match=r"^attention_fn must name `mask`"):
+            layer(**options).init(jax.random.key(0), tokens, mask=mask)

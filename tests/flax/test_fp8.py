@@ -40,6 +40,15 @@ def test_with_no_state_each_call_finds_its_scales(api, length):
     assert_same(jax.jit(ours.apply)(*flaxs[:2], x), flaxs.apply(*flaxs[:2], x), 2**-4)
 
 
+def test_nnx_leaves_the_history_alone_in_evaluation():
+    layer, x = OURS[nnx].Linear(64, 32, **FP8, rngs=nnx.Rngs(0)), normal(0, (32, 64)) * 2000
+    view = nnx.view(layer, use_running_average=True)
+    layer.eval()
+    for each in (view, layer):
+        assert_same(jax.jit(each.__call__)(x), x @ layer.kernel[...], 2**-4)
+    assert not layer.input_amax_history[...].any()
+
+
 def test_the_shards_of_shard_map_keep_one_history():
     with emulated_devices() as devices, jax.set_mesh(jax.sharding.Mesh(devices[:2], "data")):
         layer = build(OURS[nnx], "Dense", x := normal(0, (32, 64)), 32, **FP8)

@@ -87,6 +87,7 @@ UNSERVED = [
     ("LayerNorm", TOKENS, [], {"call": {"mask": np.arange(16) < 11}}),
     ("BatchNorm", IMAGE, [], {"call": TRAINING | {"mask": np.tri(5, 8, 4, bool).T[:5, :1]}}),
     ("GroupNorm", IMAGE, [2], {"call": {"mask": np.tri(5, 8, 5, bool)}}),
+    ("RMSNorm", TOKENS, [], {"epsilon": 0}),
 ]
 
 
@@ -185,6 +186,19 @@ def test_plain_dense_is_left_to_xla_so_it_has_forward_mode(api):
     layer = build(OURS[api], "Dense", x := normal(0, TOKENS), 8)
     out, tangent = jax.jvp(lambda x: layer.apply(*layer[:2], x)[0], [x], [x])
     assert_same(tangent, out)
+
+
+def test_a_subclass_keeps_an_activation_of_its_own():
+    class Linen(OURS[nn].Dense):
+        activation: str = "tanh"
+
+    class Nnx(OURS[nnx].Linear):
+        def __init__(self):
+            super().__init__(16, 8, rngs=nnx.Rngs(0))
+            self.activation = jnp.tanh
+
+    x = 9 * normal(0, TOKENS)
+    assert Nnx()(x).max() > 1 < Linen(8).init_with_output(jax.random.key(0), x)[0].max()
 
 
 def test_intermediates_are_captured_once():

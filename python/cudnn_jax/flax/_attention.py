@@ -1,6 +1,7 @@
 """What the linen and NNX attention functions and layers share."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -137,20 +138,22 @@ def mask_for_flax(mask: Any, query: Any, key: Any, is_causal: bool, options: Any
     return causal if array is None else jnp.where(array, causal, False)
 
 
-def layer_call(method: Any, mask: Any, options: dict[str, Any]) -> Callable[..., jax.Array]:
-    """Flax's call, with `mask` and `options` led around it, to the layer's `attention_fn`."""
+def call_layer(method: Any, inputs: Any, mask: Any, options: dict[str, Any]) -> jax.Array:
+    """Flax's call, with `mask` and our `options` led around it, to the layer's `attention_fn`."""
     layer = method.__self__
+    own = {n: options.pop(n) for n in inspect.signature(method).parameters if n in options}
     if layer.implementation is not None:
         options = {"implementation": layer.implementation} | options
 
     @functools.wraps(layer.attention_fn)  # linen reads the signature.
     def attention_fn(*arrays: jax.Array, **given: Any) -> jax.Array:
-        if (filled := given.get("mask")) is not None:
-            given["mask"] = _masks.with_cache(mask, filled)
-        elif mask is not None:
-            given["mask"] = mask
+        if "mask" in given:
+            filled = given["mask"]
+            given["mask"] = mask if filled is None else _masks.with_cache(mask, filled)
+        elif mask is not None or layer.decode:
+            raise TypeError("attention_fn must name `mask` in its signature, or linen drops it")
         if given.get("module") is not None:
             given["module"] = layer
         return layer.attention_fn(*arrays, **given | options)
 
-    return inherited(method, attention_fn=attention_fn)
+    return inherited(method, attention_fn=attention_fn)(*inputs, **own)

@@ -49,7 +49,7 @@ def needs_flax(
 
 
 def activated(layer: Any, y: jax.Array) -> jax.Array:
-    return ACTIVATIONS[check.activation("activation", layer.activation)](y)
+    return ACTIVATIONS[check.activation("activation", layer.fused_activation)](y)
 
 
 def names_of(module: Any, flax: Any) -> Callable[[str], Any]:

@@ -44,8 +44,8 @@ class _Term:
 class Mask:
     """A mask that remembers how it was made.
 
-    It is a pytree, so it passes through JAX's and Flax's transforms. Used as an array in any
-    other way, it gives the array that Flax would have made.
+    It is a pytree of what it was made from, so transforms may map or shard its batch axes. Used
+    as an array, it gives the one that Flax would have made.
     """
 
     terms: tuple[_Term, ...]
@@ -75,7 +75,7 @@ def _as_the_array(name: str) -> Callable[..., Any]:
     return lambda mask, *others: getattr(mask.__jax_array__(), name)(*others)
 
 
-_BINARY = ("add", "sub", "mul", "truediv", "and", "or", "xor")
+_BINARY = ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor")
 for _name in (
     *("getitem", "len", "iter", "bool", "neg", "invert", "eq", "ne", "lt", "le", "gt", "ge"),
     *(side + name for name in _BINARY for side in ("", "r")),

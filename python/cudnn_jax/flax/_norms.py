@@ -51,6 +51,8 @@ def instance_norm(layer: Any, x: jax.Array) -> Norm:
 def group_norm(layer: Any, x: jax.Array) -> Norm:
     last = x.ndim - 1
     given = [*range(1, last), last] if layer.reduction_axes is None else layer.reduction_axes
+    if not (layer.num_groups or layer.group_size):
+        raise ValueError("num_groups or group_size must be given, and be positive")
     reduced, groups = _axes(given, x), layer.num_groups or x.shape[-1] // layer.group_size
     options = {"axes": reduced[:-1], "num_groups": groups}
     return Norm(ops.group_norm_forward_jax, [last], options, last not in reduced)
@@ -83,6 +85,8 @@ def normalize(
         axis_name=layer.axis_name is not None and not running,
         axis_index_groups=layer.axis_index_groups is not None,
         these_axes=norm.has_odd_axes,
+        this_epsilon=isinstance(layer.epsilon, jax.core.Tracer) or layer.epsilon <= 0,
+        traced_momentum=isinstance(norm.options.get("momentum"), jax.core.Tracer),
         **unserved,
     ):
         total = x if pre_add is None else x + pre_add
@@ -104,7 +108,7 @@ def normalize(
         epsilon=layer.epsilon,
         pre_add=pre_add,
         skip=skip,
-        activation=layer.activation,
+        activation=layer.fused_activation,
         out_dtype=canonicalize_dtype(x, pre_add, scale, bias, least, dtype=layer.dtype),
         implementation=layer.implementation,
         **options,

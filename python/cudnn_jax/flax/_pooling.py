@@ -71,8 +71,8 @@ def _options(
         name,
         jnp.asarray(x),
         implementation,
-        more_than_three_axes=len(window) > 3,
-        negative_padding=not is_named and np.min(padding) < 0,
+        this_many_axes=not 1 <= len(window) <= 3,
+        negative_padding=not is_named and np.min(padding, initial=0) < 0,
     ):
         return None
     padding = padding.upper() if is_named else padding

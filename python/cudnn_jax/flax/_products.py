@@ -29,7 +29,7 @@ def dense(method: Any, inputs: Any, histories: Sequence[State], **sharding: Any)
     """`histories` are the variables of FP8's scaling, if the layer has any to update."""
     layer = method.__self__
     is_named = config.current(layer.implementation).implementation not in (None, "xla")
-    if not (layer.activation or layer.fp8 or is_named):
+    if not (layer.fused_activation or layer.fp8 or is_named):
         # cuBLAS fuses the bias, and XLA can sum a sharded inner dimension.
         return inherited(method)(inputs, **sharding)
 
@@ -59,8 +59,8 @@ def conv(method: Any, inputs: Any, **sharding: Any) -> jax.Array:
         functools.partial(_convolve, op, layer, inputs),
         sharding,
         custom_conv_general_dilated=_has_hook(layer, "conv_general_dilated"),
-        input_dilation=bool(np.any(np.not_equal(layer.input_dilation or 1, 1))),
-        more_than_three_axes=np.size(layer.kernel_size) > 3,
+        input_dilation=not {*np.ravel(layer.input_dilation)} <= {None, 1},
+        this_many_axes=not 1 <= np.size(layer.kernel_size) <= 3,
     )
 
 
@@ -78,7 +78,7 @@ def conv_transpose(method: Any, inputs: Any) -> jax.Array:
         functools.partial(_convolve, op, layer, inputs),
         {},
         this_padding=isinstance(layer.padding, str) and layer.padding not in ("SAME", "VALID"),
-        more_than_three_axes=np.size(layer.kernel_size) > 3,
+        this_many_axes=not 1 <= np.size(layer.kernel_size) <= 3,
     )
 
 
@@ -103,7 +103,7 @@ def _run(
         x,
         kernel,
         bias,
-        activation=layer.activation,
+        activation=layer.fused_activation,
         out_dtype=product if bias is None else jnp.result_type(product, bias),
         precision=layer.precision,
         implementation=layer.implementation,
@@ -116,7 +116,8 @@ def _convolve(
     op: Callable[..., jax.Array], layer: Any, inputs: Any, *operands: Any, **options: Any
 ) -> jax.Array:
     """Flax has merged the batch axes of `inputs` into one."""
-    strides, dilation = (1 if x is None else x for x in (layer.strides, layer.kernel_dilation))
+    given = layer.strides, layer.kernel_dilation
+    strides, dilation = (1 if x is None else np.asarray(x).tolist() for x in given)
     y = op(*operands, strides=strides, dilation=dilation, **options)
     return y.reshape(inputs.shape[: inputs.ndim - y.ndim + 1] + y.shape[1:])
 

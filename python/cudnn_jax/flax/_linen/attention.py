@@ -1,6 +1,5 @@
 """Attention, as a function and as a layer."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from flax.linen.dtypes import promote_dtype
 from flax.typing import PrecisionLike
 
 from cudnn_jax._primitive.config import Implementation
-from cudnn_jax.flax._attention import Dropout, attend, layer_call, mask_for_flax
+from cudnn_jax.flax._attention import Dropout, attend, call_layer, mask_for_flax
 from cudnn_jax.flax._hooks import needs_flax
 
 
@@ -76,9 +75,6 @@ def dot_product_attention(
     )
 
 
-_CALL_ARGUMENTS = inspect.signature(nn.MultiHeadDotProductAttention.__call__).parameters
-
-
 class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     """Flax's layer on our attention. A call also takes the options of `ops.sdpa_forward_jax`."""
 
@@ -87,8 +83,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
     @nn.compact
     def __call__(self, *inputs: Any, mask: Any = None, **options: Any) -> jax.Array:
-        given = {name: options.pop(name) for name in _CALL_ARGUMENTS if name in options}
-        return layer_call(super().__call__, mask, options)(*inputs, **given)
+        return call_layer(super().__call__, inputs, mask, options)
 
 
 class MultiHeadAttention(MultiHeadDotProductAttention, nn.MultiHeadAttention):

@@ -1,6 +1,7 @@
 """Products and norms. `init` runs Flax's own code, so that it tunes no kernel for its batch."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,12 @@ _FP8_STATS, _BATCH_STATS = "fp8_stats", "batch_stats"
 class _Fused(nn.Module):
     activation: str | None = None
     implementation: Implementation | None = None
+
+    @property
+    def fused_activation(self) -> str | None:
+        """None in a subclass that declares an `activation` of its own, and so applies it."""
+        owner = next(c for c in type(self).__mro__ if "activation" in inspect.get_annotations(c))
+        return self.activation if owner is _Fused else None
 
 
 def _state(layer: nn.Module, *arguments: Any) -> State:
@@ -46,7 +53,9 @@ class Dense(_Fused, nn.Dense):
     @nn.compact
     def __call__(self, inputs: Any) -> jax.Array:
         length = check.integer("amax_history_length", self.amax_history_length, 0)
-        has_state = self.fp8 and length and self.is_mutable_collection(_FP8_STATS)
+        has_state = (
+            check.flag("fp8", self.fp8) and length and self.is_mutable_collection(_FP8_STATS)
+        )
         histories = [
             _state(self, _FP8_STATS, name, jnp.zeros, length, jnp.float32)
             for name in (_products.HISTORIES if has_state else ())

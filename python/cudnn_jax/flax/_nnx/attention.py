@@ -1,6 +1,5 @@
 """Attention, as a function and as a layer."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from flax.nnx.nn import dtypes
 from flax.typing import PrecisionLike
 
 from cudnn_jax._primitive.config import Implementation
-from cudnn_jax.flax._attention import Dropout, attend, layer_call, mask_for_flax
+from cudnn_jax.flax._attention import Dropout, attend, call_layer, mask_for_flax
 from cudnn_jax.flax._hooks import needs_flax
 
 
@@ -69,9 +68,6 @@ def dot_product_attention(
     )
 
 
-_CALL_ARGUMENTS = inspect.signature(nnx.MultiHeadAttention.__call__).parameters
-
-
 class MultiHeadAttention(nnx.MultiHeadAttention):
     """Flax's layer on our attention. A call also takes the options of `ops.sdpa_forward_jax`."""
 
@@ -86,5 +82,4 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self.implementation = implementation
 
     def __call__(self, *inputs: Any, mask: Any = None, **options: Any) -> jax.Array:
-        given = {name: options.pop(name) for name in _CALL_ARGUMENTS if name in options}
-        return layer_call(super().__call__, mask, options)(*inputs, **given)
+        return call_layer(super().__call__, inputs, mask, options)

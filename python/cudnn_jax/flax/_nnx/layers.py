@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn import dtypes
 
+from cudnn_jax._primitive import config
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax.flax import _norms, _products
 from cudnn_jax.flax._hooks import State
@@ -28,8 +29,10 @@ class _Fused(nnx.Module):
         **options: Any,
     ) -> None:
         check.activation("activation", activation)
+        config.current(implementation)
         super().__init__(*arguments, **options)
-        self.activation, self.implementation = activation, implementation
+        self.fused_activation = activation  # A subclass may have an `activation` of its own.
+        self.implementation = implementation
 
 
 def _state(variable: Any) -> State:
@@ -39,8 +42,8 @@ def _state(variable: Any) -> State:
 class Linear(_Fused, nnx.Linear):
     """Flax's layer, with a fused `activation`, and with `fp8` all three of its products in FP8.
 
-    The scales follow the last `amax_history_length` calls. With 0, each call finds its own, and
-    the layer has no more state than Flax's.
+    The scales follow the last `amax_history_length` calls. With 0, the layer has no more state
+    than Flax's. Then, and after `eval()`, each call finds its own scales.
     """
 
     def __init__(
@@ -49,12 +52,24 @@ class Linear(_Fused, nnx.Linear):
         super().__init__(*arguments, **options)
         self.fp8 = check.flag("fp8", fp8)
         if check.integer("amax_history_length", amax_history_length, 0) and fp8:
+            self.use_running_average = False  # `eval()` sets it.
             for name in _products.HISTORIES:
                 setattr(self, name, Fp8Stat(jnp.zeros(amax_history_length, jnp.float32)))
 
     def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
-        histories = [_state(getattr(self, n)) for n in _products.HISTORIES if hasattr(self, n)]
+        is_training = hasattr(self, _products.HISTORIES[0]) and not self.use_running_average
+        names = _products.HISTORIES if is_training else ()
+        histories = [_state(getattr(self, name)) for name in names]
         return _products.dense(super().__call__, inputs, histories, out_sharding=out_sharding)
+
+    def set_view(self, use_running_average: bool | None = None) -> None:
+        """For `nnx.view`.
+
+        Args:
+          use_running_average: whether an FP8 layer leaves its history alone, as after `eval()`.
+        """
+        if use_running_average is not None and hasattr(self, "use_running_average"):
+            self.use_running_average = use_running_average
 
 
 class Conv(_Fused, nnx.Conv):

@@ -47,8 +47,8 @@ def filling_scale(amax: jax.Array, dtype: Any) -> jax.Array:
 
 def product(options: op.Options, *operands: jax.Array) -> jax.Array:
     """Of `a`, `b`, `a_scale` and `b_scale`."""
-    is_whole = cast(Rounding, options.own).gradient is not None
-    return (_in_both_passes if is_whole else _in_the_forward_pass)(options, *operands)
+    rounds_gradient = cast(Rounding, options.own).gradient is not None
+    return (_in_both_passes if rounds_gradient else _in_the_forward_pass)(options, *operands)
 
 
 def _rounded(x: jax.Array, scale: jax.Array, dtype: Any) -> jax.Array:
