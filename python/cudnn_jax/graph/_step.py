@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cudnn_jax._runtime.pointwise import Value, Writer
-from cudnn_jax._runtime.step import Node, Step, Tensor, Unsupported
+from cudnn_jax._runtime.step import FLOATS, FP8, Node, Step, Tensor, Unsupported
 from cudnn_jax.graph._anchors.base import Head
 from cudnn_jax.graph._epilogue import EpilogueTranslator
 from cudnn_jax.graph._piece import Piece
@@ -33,7 +33,7 @@ def fused_step(head: Head, piece: Piece, sides: Sequence[Any], excluded: tuple[s
     flags: list[Tensor] = []
     types = piece.result_types(frame.shape)
     for value, t, reduction in zip(outputs, types, piece.reductions, strict=True):
-        name, dtype = value.name, t.dtype
+        name, dtype = value.name, _stored_dtype(head, t.dtype.name)
         if reduction:
             if frame.widened(t.shape) != t.shape:
                 raise Unsupported("it cannot reduce over a part of the rows or columns")
@@ -65,6 +65,13 @@ def fused_step(head: Head, piece: Piece, sides: Sequence[Any], excluded: tuple[s
 def nan_flag(result: str) -> str:
     """A further result of the step, if it has one: 1 where `result` should be NaN."""
     return f"{result}_is_nan"
+
+
+def _stored_dtype(head: Head, wanted: str) -> str:
+    """Asked for bfloat16 from float32 factors, an engine writes float32, beyond the buffer."""
+    factors = {port.converted or port.buffer.dtype.name for port in head.inputs.values()}
+    is_converted = wanted in FLOATS and not factors <= {wanted, *FP8}
+    return "float32" if is_converted else wanted
 
 
 def _write_head(writer: Writer, head: Head) -> tuple[list[Tensor], list[Tensor]]:

@@ -1,4 +1,5 @@
 import functools
+import itertools
 import json
 import zlib
 
@@ -10,6 +11,7 @@ import pytest
 import cudnn_jax
 from cudnn_jax import ops
 from cudnn_jax._runtime import native
+from cudnn_jax._runtime.step import FLOATS, FP8
 from cudnn_jax.graph import _launch
 from cudnn_jax.graph._kinds import ACTIVATIONS
 from tests.support import machine, products
@@ -99,6 +101,20 @@ def test_activation_is_fused_and_right_on_extreme_values(activation):
     assert len(kinds(run, bias)[0]) > 1 + (activation != "identity")
 
 
+def on_every_engine(function, inputs, monkeypatch):
+    """The step of a call with one launch, and its result on each of cuDNN's engines."""
+    results = {}
+    with cudnn_jax.config(reproducible=True):
+        (step,) = cudnn_jax.explain(function, inputs)[0].steps
+        engines = native.engines(step, 0) if machine.HAS_GPU else ['{"id": "emulated"}']
+        for engine in {json.loads(each)["id"]: each for each in engines}.values():
+            monkeypatch.setattr(native, "plan", lambda s, *_, e=engine: native.build(s, e, 0))
+            if machine.HAS_GPU:
+                jax.clear_caches()
+            results[engine] = function(inputs)
+    return step, results
+
+
 @pytest.mark.parametrize("activation", [None, "relu"])
 @pytest.mark.parametrize("case", [CASES[3], conv((2, 8, 8, 32), (3, 3, 32, 32))], ids=name)
 def test_nan_passes_through_every_engine_of_a_convolution(case, activation, monkeypatch):
@@ -107,13 +123,38 @@ def test_nan_passes_through_every_engine_of_a_convolution(case, activation, monk
     case = Case(case.op, case.shapes, case.options | {"activation": activation})
     with jax.default_device(jax.devices("cpu")[0]):
         expected = np.isnan(case.reference(jax.device_get(inputs)))
-    with cudnn_jax.config(reproducible=True):
-        (step,) = cudnn_jax.explain(case.ours, inputs)[0].steps
-        engines = native.engines(step, 0) if machine.HAS_GPU else ['{"id": "emulated"}']
-        for engine in {json.loads(each)["id"]: each for each in engines}.values():
-            monkeypatch.setattr(native, "plan", lambda s, *_, e=engine: native.build(s, e, 0))
-            jax.clear_caches()
-            np.testing.assert_array_equal(np.isnan(case.ours(inputs)), expected, engine)
+    for engine, out in on_every_engine(case.ours, inputs, monkeypatch)[1].items():
+        np.testing.assert_array_equal(np.isnan(out), expected, engine)
+
+
+MIXED = [
+    (op, epilogue, *dtypes)
+    for dtypes in itertools.product((*FLOATS[::-1], FP8[0]), FLOATS)
+    for op, epilogue in itertools.product(("matmul", "conv"), ("", "bias"))
+    if dtypes[0] != dtypes[1]
+]
+
+
+@pytest.mark.parametrize(("op", "epilogue", "factors", "result"), machine.sampled(MIXED, 7))
+def test_every_engine_writes_the_dtype_that_is_asked(op, epilogue, factors, result, monkeypatch):
+    shapes = [(2, 16, 32), (32, 16)] if op == "matmul" else [(2, 8, 8, 32), (3, 3, 32, 16)]
+    case = Case(
+        op, dict(zip(["a", "b"] if op == "matmul" else ["x", "weight"], shapes, strict=True))
+    )
+    inputs = {name: x.astype(factors) for name, x in case.inputs().items()}
+    inputs |= {"bias": normal(5, (16,), result)} if epilogue else {}
+    expected = case.reference({name: x.astype("float32") for name, x in inputs.items()})
+    run = functools.partial(case.ours, out_dtype=result)
+    step, outs = on_every_engine(run, inputs, monkeypatch)
+    assert step.results[0].dtype in ("float32", step.operands[0].dtype) or factors in FP8
+    for out in outs.values():
+        assert out.dtype == result
+        assert_same(out, expected)
+
+
+def test_gradients_of_a_float32_product_of_bfloat16_factors():
+    case = Case("matmul", {"a": (2, 5, 16), "b": (16, 8)})
+    assert_matches(functools.partial(case.ours, out_dtype="float32"), case.reference, case.inputs())
 
 
 @pytest.mark.parametrize("implementation", ["cudnn", "xla"])
