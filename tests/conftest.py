@@ -27,6 +27,11 @@ def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="with no GPU, run whole sweeps too")
 
 
+def pytest_configure(config):
+    # In pyproject.toml, this would import the package before the variables above are set.
+    config.addinivalue_line("filterwarnings", "error::cudnn_jax.FallbackWarning")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("thorough") and not (
         machine.HAS_GPU or item.config.getoption("thorough")

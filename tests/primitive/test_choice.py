@@ -161,3 +161,7 @@ def test_the_usual_call_is_two_custom_calls_and_no_glue():
     assert text.count(f"custom_call @{ffi.CAPTURABLE_TARGET}") == 2
     lines = [line for line in text.splitlines() if "xbf16>" in line and "stablehlo." in line]
     assert all("custom_call" in line for line in lines)
+
+
+def test_the_suite_runs_with_the_settings_of_its_environment():
+    assert config.current() == config._from_environment()
