@@ -21,6 +21,7 @@ from benchmarks import (
     report,
     serving,
     sparse,
+    training,
 )
 from cudnn_jax._primitive import ffi
 from cudnn_jax._runtime import native
@@ -45,12 +46,16 @@ def main() -> None:
     every_row = all_rows()
     rows = [row for row in every_row if re.search(arguments.filter, row.name)]
     is_planning = re.search(arguments.filter, "planning")
-    if not rows and not is_planning:
-        parser.error(f"no row matches; the rows are {', '.join(row.name for row in every_row)}")
+    models = [name for name in training.ROWS if re.search(arguments.filter, name)]
+    if not (rows or is_planning or models):
+        names = [*(row.name for row in every_row), *training.ROWS, "planning"]
+        parser.error(f"no row matches; the rows are {', '.join(names)}")
     if not shutil.which("nvidia-smi"):
         parser.error("there is no NVIDIA driver")
     lowering = planning.measure() if is_planning else {}
     print(report.planning_table(lowering) if lowering else "", flush=True)
+    steps = training.measure(models)
+    print(report.model_tables(steps) if steps else "", flush=True)
     if (device := ffi.planning_device()) is None:
         parser.error("JAX sees no NVIDIA GPU")
 
@@ -61,6 +66,7 @@ def main() -> None:
         if any(stored[name] != value for name, value in results.items()):
             parser.error(f"{arguments.json} is from {stored['platform']}, JAX {stored['jax']}")
     results |= {"limits": harness.measure_limits(), "planning": lowering or stored.get("planning")}
+    results["models"] = stored.get("models", {}) | steps
     results["records"] = stored.get("records", [])
     records = {
         row.name: [r for r in results["records"] if r["row"] == row.name] for row in every_row

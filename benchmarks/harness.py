@@ -223,7 +223,7 @@ def _agree(result: Any, reference: Any, tolerance: float) -> jax.Array:
 
 
 def _random(shapes: tuple[tuple[int, ...], ...]) -> list[jax.Array]:
-    return [_normal(seed, shape) for seed, shape in enumerate(shapes)]
+    return [normal(seed, shape) for seed, shape in enumerate(shapes)]
 
 
 @functools.cache
@@ -231,7 +231,7 @@ def _noise() -> jax.Array:
     return jax.random.normal(jax.random.key(0), (_NOISE,)).astype(jnp.bfloat16)
 
 
-def _normal(seed: int, shape: tuple[int, ...]) -> jax.Array:
+def normal(seed: int, shape: tuple[int, ...]) -> jax.Array:
     return _tiled(_noise(), seed, shape)
 
 

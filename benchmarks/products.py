@@ -164,6 +164,7 @@ def rows() -> list[Row]:
         _conv("conv/silu", (56, 3, 1, 128, 128), "silu"),
         _conv("conv/skip", (56, 1, 1, 64, 256), has_skip=True),
         _conv("conv/depthwise", (56, 7, 1, 96, 96), "gelu", groups=96),
+        _conv("conv/patches", (224, 16, 16, 3, 768)),
         _dense("matmul/gelu", (16384, 1024, 4096), "gelu"),
         _dense("matmul/silu", (16384, 4096, 4096), "silu"),
         _swiglu(),

@@ -1,11 +1,14 @@
 """PyTorch peers, on the same GPU memory as the JAX candidates. PyTorch is imported only if used."""
 
 import dataclasses
+import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from cudnn_jax._primitive.tuning import clock
 
 _SHORTEST_COMPILED_MASK = 2**16
 
@@ -76,3 +79,65 @@ def flex_attention(is_visible: Callable[..., Any], segment_ids: Any) -> Callable
     return lambda *inputs: compiled(
         *(x.transpose(1, 2) for x in inputs), block_mask=block_mask
     ).transpose(1, 2)
+
+
+def training_steps(batches: Mapping[str, Any], rounds: int) -> dict[str, tuple[float, float]]:
+    """Milliseconds and GiB of each model's step; none if a package is missing."""
+    if not all(map(importlib.util.find_spec, ("torch", "torchvision", "transformers"))):
+        return {}
+    return {name: _training_step(name, x, y, rounds) for name, (x, y) in batches.items()}
+
+
+def _training_step(name: str, inputs: Any, labels: Any, rounds: int) -> tuple[float, float]:
+    import torch
+
+    torch.backends.cudnn.benchmark = True
+    torch.cuda.reset_peak_memory_stats()
+    with torch.device("cuda"):
+        model, labels = _model(name), torch.tensor(labels).long().flatten()
+        is_images = inputs.ndim == 4
+        x = torch.tensor(inputs.astype("float32" if is_images else "int64"))
+    if is_images:
+        model, x = model.to(memory_format=torch.channels_last), x.permute(0, 3, 1, 2)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+
+    def step() -> _Pending:
+        with torch.autocast("cuda", torch.bfloat16):
+            logits = getattr(out := model(x), "logits", out)
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, -2), labels)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return _Pending(None)
+
+    (seconds,) = clock.time_in_turn({name: step}, rounds, seconds_per_turn=0.3).values()
+    return round(seconds * 1e3, 2), round(torch.cuda.max_memory_allocated() / 2**30, 1)
+
+
+def _model(name: str) -> Any:
+    import torchvision
+    import transformers
+
+    if name == "model/vit":
+        return torchvision.models.vit_b_16()
+    if name == "model/resnet":
+        return torchvision.models.resnet50()
+    if name == "model/gpt2":
+        no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+        sizes = {"vocab_size": 50304, "n_embd": 1024, "n_layer": 24, "n_head": 16}
+        config = transformers.GPT2Config(
+            **sizes, **no_dropout, activation_function="gelu_pytorch_tanh", use_cache=False
+        )
+    else:
+        config = transformers.LlamaConfig(
+            vocab_size=128256,
+            hidden_size=2048,
+            intermediate_size=8192,
+            num_hidden_layers=16,
+            num_attention_heads=32,
+            num_key_value_heads=8,
+            max_position_embeddings=4096,
+            tie_word_embeddings=True,
+            use_cache=False,
+        )
+    return transformers.AutoModelForCausalLM.from_config(config)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from benchmarks import training
 from benchmarks.harness import OURS, ROUNDS, SECONDS_PER_TURN
 from benchmarks.planning import NEW_SHAPES
 from cudnn_jax._primitive.tuning import clock
@@ -17,6 +18,14 @@ _FAMILIES = {
     "Fusions": ("conv/", "matmul/", "fuse/", "resnet50/"),
     "Norms, pooling and causal convolution": ("norm/", "pool/", "causal/"),
 }
+_CANDIDATES = (
+    OURS,
+    training.IMPORTED,
+    training.FP8,
+    training.STOCK,
+    training.HAND_TUNED,
+    training.PYTORCH,
+)
 
 _TEXT = """\
 # Performance
@@ -25,7 +34,11 @@ _TEXT = """\
 
 Measured on {platform}, with JAX {jax}, in bfloat16 unless said. No other GPU has been measured.
 Attention's shapes are those of the query, `[batch, length, heads, head_dim]`, and a matmul's are
-M x K x N. Times are in microseconds.
+M x K x N. Times are in microseconds unless said.
+
+## Whole models
+
+{models}
 
 {tables}
 
@@ -49,6 +62,10 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
 - **`norm/instance`, forward + backward.** Here the cotangent does not depend on the output, so XLA
   reads `x` once for the output and for the backward sums. A model cannot do that. With a barrier
   between the passes, ours is the faster.
+
+A fused activation gains less in forward + backward than forward. XLA computes it there in the pass
+that computes its derivative, which a model cannot do. Our backward pass is two products and that
+one pass, since cuDNN's kernels that scale a factor on the way in take twice as long.
 
 Softcap, ALiBi and score functions add arithmetic for every logit, which the forward pass feels
 most. Nearly all of softcap's cost is the `tanh` itself.
@@ -80,6 +97,20 @@ In a fusion's row it is the same formula written with `jax.lax` and `jax.nn`, an
 pooling it is Flax's layers, whose variance takes one pass. Ours is then tuned, and "Runs on" gives
 the winner of each op or piece. Where that is "xla", the time is of our JAX definition.
 The rows `resnet50/*` are the distinct convolutions of ResNet-50 v1.5.
+
+A model's step has float32 weights, bfloat16 activations, AdamW, no dropout and no remat. Its loss
+and the norm of its gradient must be within 5% of stock Flax's. The candidates share one state, and
+take {model_rounds} turns each. Memory is what XLA reserves for the program. Each compile time is
+of a new process, in which XLA's timed choices are cached as ours are. These processes run side by
+side, one for every two cores.
+
+| Candidate | Is |
+| --- | --- |
+| cudnn-jax | Our NNX layers, given `activation=`, `pre_add=` and `skip=` |
+| Import only | Our layers, with none of those arguments |
+| FP8 | The first, with `fp8=True` in every linear layer but the tied head |
+| Hand-tuned Flax | Flax's layers with `jax.nn`'s cuDNN attention; ViT's length is padded for it |
+| PyTorch | From `transformers` and `torchvision`: eager, autocast, fused AdamW. Alone, unchecked |
 
 FlashAttention-3 is `flash-attn3-jax` 0.2.3. FlexAttention is PyTorch's, compiled in the default
 mode, with its block mask made beforehand and its arrays in its own order,
@@ -130,6 +161,45 @@ def tables(records: list[dict[str, Any]]) -> str:
     return "\n\n".join(f"## {title}\n\n{_table(each)}" for title, each in sections.items())
 
 
+def model_tables(models: dict[str, dict[str, Any]]) -> str:
+    def table(field: str, ratios: dict[str, tuple[str, str]]) -> str:
+        names = [name for name in _CANDIDATES if any(name in m[field] for m in models.values())]
+        lines = [["Row", "Model", *names, *ratios], ["---"] * 2 + ["--:"] * len([*names, *ratios])]
+        for row, model in models.items():
+            found = model[field]
+            cells = [f"{found[name]:.1f}" if name in found else "" for name in names]
+            pairs = ratios.values()
+            cells += [f"{found[a] / found[b]:.2f}" if {a, b} <= {*found} else "" for a, b in pairs]
+            lines.append([row, model["description"], *cells])
+        return _markdown(lines)
+
+    share = {"Ours over stock": (OURS, training.STOCK)}
+    speedups = {
+        "Against stock": (training.STOCK, OURS),
+        "Against hand-tuned": (training.HAND_TUNED, OURS),
+        "FP8 against bfloat16": (OURS, training.FP8),
+    }
+    parts = ["Milliseconds for a training step:", table("milliseconds", speedups)]
+    parts += ["Its memory in GiB, with the optimizer's state:", table("gibibytes", share)]
+    parts += ["Seconds to trace and compile it, once tuned:", table("compile_seconds", share)]
+    for row, model in models.items():
+        if curves := model["losses"]:
+            ends = [
+                (i + 1) * training.CURVE_STEPS // len(curves[OURS])
+                for i in range(len(curves[OURS]))
+            ]
+            lines = [[row, *(f"To step {end}" for end in ends)], ["---", *["--:"] * len(ends)]]
+            lines += [[name, *(f"{x:.3f}" for x in losses)] for name, losses in curves.items()]
+            parts += ["Mean losses on the bytes of Python's standard library:", _markdown(lines)]
+    return "\n\n".join(parts)
+
+
+def _models_section(models: dict[str, dict[str, Any]]) -> str:
+    missing = ", ".join(f"`{name}`" for name in training.ROWS if name not in models)
+    parts = [model_tables(models)] if models else []
+    return "\n\n".join(parts + [f"Not measured yet: {missing}."] * bool(missing))
+
+
 def planning_table(times: dict[str, dict[str, float]]) -> str:
     stages = {
         "cold": "Tuned, cold",
@@ -150,9 +220,11 @@ def render(results: dict[str, Any]) -> str:
     return _TEXT.format(
         platform=results["platform"],
         jax=results["jax"],
+        models=_models_section(results["models"]),
         tables=tables(results["records"]),
         planning=planning_table(results["planning"]),
         rounds=ROUNDS,
+        model_rounds=training.ROUNDS,
         turn=round(SECONDS_PER_TURN * 1000),
         level=LEVEL,
         repeats=clock.REPEATS,

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
+import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,7 @@ from benchmarks import attention
 from benchmarks.attention_options import PLAIN_JAX, SHAPE, attend, ignoring_constants
 from benchmarks.harness import OURS, Function, Row
 from cudnn_jax import ops
+from cudnn_jax.flax import linen
 
 _VIDEO = (1, 32768, 12, 128)
 _DENSITY = 0.1
@@ -71,6 +73,29 @@ def _triangle() -> Row:
     )
 
 
+def _flax_masks() -> Row:
+    def mask(module: Any, real: jax.Array) -> Any:
+        causal, padding = module.make_causal_mask(real), module.make_attention_mask(real, real)
+        return module.combine_masks(causal, padding)
+
+    def with_ours(module: Any, q: Any, k: Any, v: Any, real: jax.Array) -> jax.Array:
+        return linen.dot_product_attention(q, k, v, mask=mask(module, real))
+
+    def flaxs(q: Any, k: Any, v: Any, real: jax.Array) -> jax.Array:
+        out = flax.linen.dot_product_attention(q, k, v, mask=mask(flax.linen, real))
+        return out * real[:, :, None, None]
+
+    real = np.arange(2048) < np.linspace(1024, 2048, 8)[:, None]
+    visible = float(np.square(real.mean(1)).mean() / 2)
+    words = "Flax's causal and padding masks, a quarter padding"
+    return dataclasses.replace(
+        attention.row("sparse/flax-masks", words, (8, 2048, 16, 64), visible=visible),
+        candidates={OURS: functools.partial(with_ours, linen), PLAIN_JAX: flaxs},
+        constants={"real": real},
+        baselines={"Flax's array": functools.partial(with_ours, flax.linen)},
+    )
+
+
 def _float32(head_dim: int, is_causal: bool) -> Row:
     def widened(*inputs: jax.Array) -> list[jax.Array]:
         return [x.astype(jnp.float32) for x in inputs]
@@ -93,6 +118,7 @@ def rows() -> list[Row]:
         _block_sparse(128),
         _causal_mask(),
         _triangle(),
+        _flax_masks(),
         _float32(64, is_causal=False),
         _float32(128, is_causal=True),
     ]

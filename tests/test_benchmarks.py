@@ -1,12 +1,15 @@
 """The harness, on rows small enough for any device."""
 
+import dataclasses
 import json
 import time
 
+import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 
-from benchmarks import harness, report
+from benchmarks import harness, models, report, training
 from benchmarks.__main__ import all_rows
 
 LIMITS = {"flops": 1e12, "bytes": 1e12}
@@ -52,3 +55,39 @@ def test_page_shows_the_committed_results_of_every_row():
     assert {record["row"] for record in results["records"]} == {row.name for row in all_rows()}
     assert all(f"| {row.name} " in report.PAGE.read_text() for row in all_rows())
     assert report.PAGE.read_text() == report.render(results), "run python -m benchmarks.report"
+
+
+@pytest.mark.parametrize(
+    ("model", "millions"),
+    [(models.Gpt2Medium, 355), (models.Llama1B, 1236), (models.VitBase, 87)],
+)
+def test_model_has_its_published_size(model, millions):
+    def size(*depth):
+        weights = nnx.state(nnx.eval_shape(lambda: model(models.STOCK, *depth)), nnx.Param)
+        return sum(x.size for x in jax.tree.leaves(weights))
+
+    (depth,), none = model.__init__.__defaults__, size(0)
+    assert round((none + depth * (size(1) - none)) / 1e6) == millions
+
+
+def test_a_step_is_never_timed_unchecked():
+    class Toy(nnx.Module):
+        vocabulary = 8
+
+        def __init__(self, layers):
+            self.layer = layers.make("Linear", 8, 8, activation="tanh")
+            self.gain = 1 + layers.fp8
+
+        def __call__(self, images):
+            return self.gain * self.layer(images[:, 0, 0])
+
+    def record(row):
+        with jax.numpy_rank_promotion("allow"):
+            return training.record(row, training.compiled_steps({"toy": row})["toy"])
+
+    candidates = {training.STOCK: models.STOCK, harness.OURS: models.FUSED}
+    row = training.Row("", Toy, (16, 1, 1, 8), candidates)
+    tables = report.model_tables({"toy": record(row)})
+    assert tables.count("| toy |") == 3 and "| Stock Flax | Against stock |" in tables
+    with pytest.raises(RuntimeError, match=r"^wrong has the loss"):
+        record(dataclasses.replace(row, candidates={"stock": models.STOCK, "wrong": models.FP8}))
