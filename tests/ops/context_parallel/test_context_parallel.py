@@ -69,7 +69,7 @@ def on_shards(function, devices, shape=(1, 8)):
 
 
 @every_method
-@pytest.mark.parametrize("case", machine.sampled(CASES, 2), ids=str)
+@pytest.mark.parametrize("case", machine.sampled(CASES, 4), ids=str)
 def test_on_8_emulated_devices(case, method):
     with emulated_devices() as devices:
         run = on_shards(functools.partial(parallel, case, method), devices)

@@ -22,7 +22,7 @@ def _cudnn():
 
 @pytest.mark.parametrize(
     "case",
-    CASES + OPTION_CASES + machine.sampled(SWEEP + OPTION_SWEEP, 7),
+    CASES + OPTION_CASES + machine.sampled(SWEEP + OPTION_SWEEP, 21),
     ids=str,
 )
 def test_h100_supports_both_passes(case):

@@ -44,7 +44,7 @@ def test_unbatched_input_and_forms_of_window(window):
     assert_same(out[1:], expected[1:], 1e-5)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", machine.sampled(range(8), 3))
 def test_backward_definition(seed):
     """Without a GPU, implementation=None is the primitives lowered to their definitions."""
     case = random_case(2000 + seed)

@@ -12,6 +12,7 @@ from cudnn_jax import ops
 from cudnn_jax._primitive import emulation
 from cudnn_jax._runtime.step import Unsupported
 from cudnn_jax.ops._sdpa.op import SDPA
+from tests.support import machine
 from tests.support.attention import Case, cotangents_for, ours
 from tests.support.compare import assert_same, normal
 from tests.support.score_mods import SCORE_MODS
@@ -109,7 +110,7 @@ def test_vmap_over_unbatched_inputs_with_lengths():
 @both_meshes
 @pytest.mark.parametrize(
     ("heads", "key_heads", "shards", "local"),
-    [(8, 2, 4, (2, 1)), (12, 3, 2, (6, 3)), (6, 2, 3, (2, 2))],
+    machine.sampled([(12, 3, 2, (6, 3)), (8, 2, 4, (2, 1)), (6, 2, 3, (2, 2))], 3),
 )
 def test_key_heads_that_do_not_divide_over_shards(axis_type, heads, key_heads, shards, local):
     with emulated_devices() as devices:

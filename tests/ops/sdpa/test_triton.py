@@ -64,7 +64,7 @@ def chosen(case, **options):
 
 @pytest.mark.parametrize(
     "case",
-    machine.sampled(OWN_CASES, 4)
+    machine.sampled(OWN_CASES, 8)
     + machine.sampled(CASES + OPTION_CASES, 26)
     + machine.sampled(SWEEP[:12] + OPTION_SWEEP[:24], 24),
     ids=str,

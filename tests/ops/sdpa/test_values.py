@@ -38,7 +38,7 @@ both = pytest.mark.parametrize("implementation", ["cudnn", "xla"])
 
 @pytest.mark.parametrize(
     "case",
-    machine.sampled(CASES + OPTION_CASES, 4) + machine.sampled(SWEEP + OPTION_SWEEP, 26),
+    machine.sampled(CASES + OPTION_CASES, 8) + machine.sampled(SWEEP + OPTION_SWEEP, 52),
     ids=str,
 )
 def test_matches_float32(case):
@@ -48,7 +48,7 @@ def test_matches_float32(case):
         assert_matches(spoilt, options, through_lse=case.through_lse, oracle_inputs=inputs)
 
 
-@pytest.mark.parametrize("case", machine.sampled(INFERENCE, 9), ids=str)
+@pytest.mark.parametrize("case", machine.sampled(INFERENCE, 18), ids=str)
 def test_forward_alone_matches_float32(case):
     """With no log-sum-exp to write, and with a single query, cuDNN picks other kernels."""
     inputs, options = case.inputs(), case.options()
