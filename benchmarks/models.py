@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from cudnn_jax.flax import nnx as ours
+from cudnn_jax.ops._norms.api import NormOutput
 
 DTYPE = jnp.bfloat16
 
@@ -29,12 +30,6 @@ class Layers:
         return layer(*arguments, **options, dtype=DTYPE, rngs=nnx.Rngs(0))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Normalized:
-    out: jax.Array
-    sum: jax.Array
-
-
 @functools.cache
 def _with_plain_work(base: Any) -> Any:
     class Layer(base):
@@ -47,7 +42,7 @@ def _with_plain_work(base: Any) -> Any:
             y = super().__call__(x)
             y = y if skip is None else y + skip
             y = getattr(jax.nn, self.then)(y) if self.then else y
-            return y if pre_add is None else _Normalized(y, x)
+            return y if pre_add is None else NormOutput(y, x)
 
     return Layer
 

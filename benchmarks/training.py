@@ -68,7 +68,7 @@ def measure(names: Sequence[str]) -> dict[str, Any]:
     if not names:
         return {}
     with tempfile.TemporaryDirectory() as folder:
-        run = functools.partial(run_stage, folder)
+        run = functools.partial(_run_stage, folder)
         records = run("steps", *names)
         pairs = [(name, candidate) for name in names for candidate in (OURS, STOCK)]
         with ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1)) as pool:
@@ -80,7 +80,7 @@ def measure(names: Sequence[str]) -> dict[str, Any]:
     return records
 
 
-def run_stage(folder: str, stage: str, *arguments: str) -> Any:
+def _run_stage(folder: str, stage: str, *arguments: str) -> Any:
     """`folder` keeps XLA's own timed choices from one stage to the next."""
     flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_per_fusion_autotune_cache_dir={folder}"
     variables = os.environ | {
@@ -154,14 +154,13 @@ def compiled_steps(rows: Mapping[str, Row]) -> dict[str, dict[str, Step]]:
         name: {candidate: Step(row, layers) for candidate, layers in row.candidates.items()}
         for name, row in rows.items()
     }
+    references, others = [], []
+    for reference, *rest in (each.values() for each in steps.values()):
+        references.append(reference)
+        others += rest
     with ThreadPoolExecutor() as pool:
-        # The references go first, so that the others find most of XLA's choices made.
-        for wave in (slice(1), slice(1, None)):
-            list(
-                pool.map(
-                    Step.compile, [s for each in steps.values() for s in [*each.values()][wave]]
-                )
-            )
+        for wave in (references, others):  # The others then find most of XLA's choices made.
+            list(pool.map(Step.compile, wave))
     return steps
 
 

@@ -133,11 +133,7 @@ def is_decoding(mask: Any) -> bool:
 
 def as_options(mask: Mask, logits: tuple[int, ...], given: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `sdpa_forward_jax` that stand for `mask`, beside those that are `given`."""
-    pairs = zip(reversed(mask.shape), reversed(logits), strict=False)
-    if mask.ndim > len(logits) or any(size not in (1, full) for size, full in pairs):
-        raise ValueError(
-            f"mask must broadcast to [..., heads, queries, keys] = {logits}, got {mask.shape}"
-        )
+    check.require_broadcast("mask", mask.shape, logits, "[..., heads, queries, keys]")
     batch, lengths = logits[:-3], logits[-2:]
     named = {name for name, value in given.items() if value is not None}
     counts_from_zero = not is_decoding(mask) and named.isdisjoint(_PLACING)

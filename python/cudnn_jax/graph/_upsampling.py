@@ -1,4 +1,4 @@
-"""Upsampling of a channels-last array, in elementwise work that XLA makes one kernel of.
+"""Upsampling of a channels-last array, as elementwise work.
 
 `jax.image.resize` would multiply by a dense matrix, which is slow and spreads NaN.
 """

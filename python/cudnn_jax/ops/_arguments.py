@@ -165,9 +165,13 @@ def exactly(name: str, x: Any, shape: Sequence[int], dtype: Any, like: str) -> j
     return x
 
 
+def require_broadcast(name: str, given: Sequence[int], shape: Sequence[int], layout: str) -> None:
+    pairs = zip(reversed(given), reversed(shape), strict=False)
+    if len(given) > len(shape) or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(f"{name} must broadcast to {layout} = {tuple(shape)}, got {given}")
+
+
 def broadcastable(name: str, x: jax.Array, shape: Sequence[int], layout: str) -> jax.Array:
     """`x` with dimensions of size 1 put in front, up to the rank of `shape`."""
-    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
-    if x.ndim > len(shape) or any(size not in (1, full) for size, full in pairs):
-        raise ValueError(f"{name} must broadcast to {layout} = {tuple(shape)}, got {x.shape}")
+    require_broadcast(name, x.shape, shape, layout)
     return x if x.ndim == len(shape) else jnp.expand_dims(x, range(len(shape) - x.ndim))
