@@ -11,7 +11,7 @@ from tests.support.compare import assert_same, normal
 from tests.support.layers import OURS, both_apis, build, step
 from tests.support.transforms import emulated_devices
 
-FP8 = {"fp8": True, "dtype": "bfloat16", "implementation": "cudnn"}
+FP8 = {"fp8": True, "dtype": "bfloat16", "implementation": "triton"}
 ROUNDING = 2**-3  # e5m2's last place is a quarter.
 
 
@@ -28,8 +28,11 @@ def test_scales_follow_the_recent_calls(api):
 
     _, state, _ = run(ours.params, state, x.at[0, 0, 0].set(jnp.inf))
     inputs, kernels = jax.tree.leaves(state)
-    np.testing.assert_array_equal(inputs, [abs(x).max(), abs(1.5 * x).max(), 0])
-    np.testing.assert_allclose(kernels, abs(jax.tree.leaves(ours.params)[1]).max(), 2**-8)
+    np.testing.assert_array_equal(inputs, [abs(1.5 * x).max()] * 2 + [0])
+    np.testing.assert_array_equal(kernels, abs(jax.tree.leaves(ours.params)[1]).max())
+    for _ in range(2):
+        _, state, _ = run(ours.params, state, x)
+    np.testing.assert_array_equal(jax.tree.leaves(state)[0], abs(x).max())
 
 
 @pytest.mark.parametrize(("api", "length"), [(nnx, 0), (nn, 16)], ids=["nnx", "linen"])

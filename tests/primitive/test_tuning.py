@@ -96,6 +96,15 @@ class TestPolicy:
         assert choose(fallback="error").implementation == "xla"
         assert choose("cudnn").implementation == "cudnn" and made_up.built == ["tuned"]
 
+    def test_a_convolution_with_nothing_to_fuse_is_left_to_xla_untimed(self, made_up):
+        shapes = {"x": (2, 8, 8, 16), "weight": (3, 3, 16, 16)}
+        assert choose(case=Case("conv", shapes)).implementation == "xla" and not made_up.trials
+        assert choose(case=Case("conv", shapes), reproducible=True).implementation == "cudnn"
+        choose("cudnn", Case("conv", shapes))
+        for options in ({"activation": "relu"}, {"strides": 2}, {"out_dtype": "float32"}):
+            choose(case=Case("conv", shapes, options))
+        assert made_up.trials == 4
+
     def test_the_fixed_order(self, made_up, monkeypatch):
         assert choose(autotune=False).implementation == "xla"
         assert choose(reproducible=True).implementation == "cudnn"

@@ -13,6 +13,7 @@ from cudnn_jax import ops
 from tests.support import machine
 from tests.support.compare import assert_as_good_as, normal
 
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 ACTIVATIONS = {None: lambda x: x, "gelu_exact": functools.partial(jax.nn.gelu, approximate=False)}
 
 

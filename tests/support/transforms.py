@@ -59,6 +59,8 @@ class TransformSuite:
     """A factor of the first input that makes the op give NaN."""
     shards_talk = False
     """Whether the forward pass needs an all-reduce."""
+    lanes_differ_by = 2**-6
+    """How far it is from summing the lanes' cotangents to summing their gradients."""
 
     @pytest.fixture(autouse=True)
     def _kernels(self):
@@ -212,7 +214,7 @@ class TransformSuite:
                 function = jax.vmap(function, ({n: 0 if n == name else None for n in inputs},))
             return jax.jit(self.both(function))(inputs)
 
-        assert_same(nested(self.kernel), nested(self.definition))
+        assert_same(nested(self.kernel), nested(self.definition), self.lanes_differ_by)
 
     @pytest.mark.parametrize(("saved", "forward_calls"), [(True, 1), (False, 2)])
     def test_checkpoint(self, saved, forward_calls):

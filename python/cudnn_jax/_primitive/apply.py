@@ -107,8 +107,13 @@ def _run_stages(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
     if call.direction == "forward":
         # As a primitive's, each output has to vary over all the lanes and shards that any input
         # does. Otherwise each of them would add the whole of its cotangent. XLA drops this zero.
-        zero: Any = sum(jax.lax.stop_gradient(x[:0]).astype(jnp.float32).sum() for x in operands)
-        outputs = [name for name in call.results if name not in call.op.statistics]
+        empty = (jax.lax.stop_gradient(x[None][:0]) for x in operands)
+        zero: Any = sum(x.astype(jnp.float32).sum() for x in empty)
+        # FP8 copies have no cotangent, and that of a weight must not be repeated for each lane.
+        rounded = {
+            name for name in call.op.residuals & results.keys() if results[name].itemsize == 1
+        }
+        outputs = [name for name in call.results if name not in call.op.statistics | rounded]
         results |= {name: results[name] + zero.astype(results[name].dtype) for name in outputs}
     return [results[name] for name in call.results]
 

@@ -80,6 +80,8 @@ class Op:
     """Names the implementation to try first, given the types of a shard's inputs."""
     is_tuned: bool = False
     """Whether the definition is as good a candidate as any, so that a timing has to choose."""
+    xla_suffices: bool = False
+    """Whether XLA makes the same call to cuDNN, so that only a named implementation is timed."""
     margin: float = MARGIN
     """By how much a tuned op's kernel has to beat XLA, which also fuses with its neighbours."""
     prefers_kernels: bool = False

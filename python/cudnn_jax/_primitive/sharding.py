@@ -21,6 +21,12 @@ def explicit_layout(call: Call, avals: Sequence[Any]) -> Layout | None:
     return None if mesh is None else Layout(call, mesh, avals)
 
 
+def explicit_sharding(x: Any) -> NamedSharding | None:
+    """For an `out_sharding`, which only an Explicit mesh takes."""
+    sharding = jax.typeof(x).sharding
+    return sharding if sharding.mesh.explicit_axes else None
+
+
 def varying(x: Any) -> frozenset[str]:
     """The axes of shard_map along which `x` differs from shard to shard."""
     return jax.typeof(x).manual_axis_type.varying
@@ -49,8 +55,7 @@ def as_gradient_of(x: jax.Array, gradient: jax.Array, *, is_maximum: bool = Fals
     """The transpose of `align`, for a backward pass that is called directly."""
     if shared := varying(gradient) - varying(x):
         gradient = (jax.lax.pmax if is_maximum else jax.lax.psum)(gradient, tuple(sorted(shared)))
-    sharding = jax.typeof(gradient).sharding
-    if not sharding.mesh.explicit_axes:
+    if not (sharding := explicit_sharding(gradient)):
         return gradient
     return _reshard(gradient, sharding.update(spec=jax.typeof(x).sharding.spec))
 

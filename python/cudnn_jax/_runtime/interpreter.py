@@ -23,6 +23,11 @@ _patch_lang_tensor = interpreter._patch_lang_tensor
 _scalar_dtype = functools.cache(interpreter._get_np_dtype)
 # It would work out whether each sum overflows, at a third of its time, and then assert nothing.
 _OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
+_NARROW = {
+    tl.bfloat16: ml_dtypes.bfloat16,
+    tl.float8e4nv: ml_dtypes.float8_e4m3fn,
+    tl.float8e5: ml_dtypes.float8_e5m2,
+}
 
 
 def run(step: Step, arrays: Mapping[str, np.ndarray]) -> None:
@@ -66,9 +71,9 @@ def _numpy_dtype(kind: Any) -> np.dtype:
 
 
 def _convert(x: np.ndarray, source: Any, target: Any, rounding: Any) -> np.ndarray:
-    """Its own conversion to bfloat16 truncates, where a GPU rounds."""
-    if source.is_fp32() and target.is_bf16():
-        return x.astype(ml_dtypes.bfloat16)
+    """Its own conversions to fewer bits do not round to the nearest even, as a GPU's do."""
+    if source.is_fp32() and target in _NARROW:
+        return x.astype(_NARROW[target])
     if source.is_bf16() and target.is_fp32():
         return x.view(ml_dtypes.bfloat16).astype(np.float32)
     return _convert_float(x, source, target, rounding)

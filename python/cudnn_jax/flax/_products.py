@@ -37,8 +37,13 @@ def dense(method: Any, inputs: Any, histories: Sequence[State], **sharding: Any)
         if layer.fp8:
             options |= {"quantize": _FACTORS, "quantize_gradient": _GRADIENT}
         if histories:
-            options["a_scale"], options["b_scale"] = map(_delayed_scale, histories, (x, kernel))
+            options["a_scale"], options["b_scale"] = map(_delayed_scale, histories)
+            options["return_amax"] = True
         y = ops.matmul_forward_jax(jnp.atleast_2d(x), kernel, bias, **options)
+        if histories:
+            for history, amax in zip(histories, (y.a_amax, y.b_amax), strict=True):
+                _remember(history, amax)
+            y = y.out
         return y[0] if x.ndim == 1 else y
 
     has_hook = _has_hook(layer, "dot_general")
@@ -92,13 +97,16 @@ def _run(
         operands = layer.promote_dtype(*arguments, **options)
         if needs_flax(type(layer).__name__, operands[0], layer.implementation, **unserved):
             return operands
-        raise _Operands(*operands)
+        raise _Operands(*operands, jax.tree.leaves(arguments)[1])
 
     try:
         return activated(layer, inherited(method, promote_dtype=promote_dtype)(inputs, **sharding))
     except _Operands as found:
-        x, kernel, bias = found.args
+        x, kernel, bias, parameter = found.args
     product = getattr(layer, "preferred_element_type", None) or jnp.result_type(x, kernel)
+    only_casts = getattr(layer.promote_dtype, "__module__", "").startswith("flax.")
+    if getattr(layer, "fp8", False) and only_casts and parameter.dtype == jnp.float32:
+        kernel = parameter  # It is rounded as it is, with no 16-bit copy on the way.
     y = op(
         x,
         kernel,
@@ -127,11 +135,16 @@ def _has_hook(layer: Any, name: str) -> bool:
     return is_replaced or getattr(layer, f"{name}_cls", None) is not None
 
 
-def _delayed_scale(history: State, x: jax.Array) -> jax.Array:
-    """From earlier calls, so that rounding `x` need not wait for a pass over it."""
-    largest, amax = history.get().max(), quantized.amax(x)
-    amax = jnp.where(jnp.isfinite(amax), amax, 0)  # One overflow would spoil many steps.
-    if axes := tuple(sorted(varying(amax) - varying(largest))):
-        amax = jax.lax.pmax(amax, axes)
-    history.set(jnp.append(history.get()[1:], amax))
+def _delayed_scale(history: State) -> jax.Array:
+    """From earlier calls, so that rounding an array need not wait for a pass over it."""
+    largest = history.get()[0]
     return jnp.where(largest > 0, quantized.filling_scale(_HEADROOM * largest, _FACTORS), 1)
+
+
+def _remember(history: State, amax: jax.Array) -> None:
+    """Each entry is the largest from its call on, so a scale needs no kernel to search them."""
+    amax = jax.lax.optimization_barrier(amax)  # Or XLA may reduce on a single thread.
+    amax = jnp.where(jnp.isfinite(amax), amax, 0)  # One overflow would spoil many steps.
+    if axes := tuple(sorted(varying(amax) - varying(history.get()))):
+        amax = jax.lax.pmax(amax, axes)
+    history.set(jnp.maximum(jnp.pad(history.get()[1:], (0, 1)), amax))

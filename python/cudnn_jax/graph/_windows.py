@@ -129,6 +129,13 @@ class Geometry:
             pads = tuple((reach, 0) for reach in reaches)
         return cls(steps, pads, gaps, int(groups), is_transposed)
 
+    def pads(self, x: Sequence[Any], weight: Sequence[int]) -> Pairs:
+        """Given the shapes of the input and the weight."""
+        if not isinstance(self.padding, str):
+            return self.padding
+        spans = [(size - 1) * gap + 1 for size, gap in zip(weight, self.dilation, strict=False)]
+        return tuple(jax.lax.padtype_to_pads(x[1:-1], spans, self.strides, self.padding))
+
     def convolve(
         self, x: jax.Array, weight: jax.Array, precision: Frozen | None = None
     ) -> jax.Array:

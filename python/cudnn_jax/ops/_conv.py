@@ -8,6 +8,7 @@ import operator
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from cudnn_jax._primitive.config import Implementation
@@ -212,10 +213,18 @@ def _parse(
     full |= {"x": ["n", *size, "c"], "weight": [*window, "c", "k"], "bias": ["n", "k"]}
     parallel = ("n", "k") if geometry.groups == 1 else ("n",)
     dims = arguments.dims(inputs, full)
-    declared = op.declare(name, _linear, dims, " ".join(out), ("linear",), parallel)
     activation, dtypes = arguments.named_activation(activation), (x.dtype, weight.dtype)
     options = arguments.options(dtypes, inputs, activation, out_dtype, precision, geometry)
+    is_bare = len(dims) == 2 and not activation and {*dtypes} == {jnp.dtype(options.out_dtype)}
+    xla_suffices = is_bare and _is_one_call(geometry, x, weight)
+    declared = op.declare(name, _linear, dims, " ".join(out), ("linear",), parallel, xla_suffices)
     return arguments.Arguments(declared, inputs, options)
+
+
+def _is_one_call(geometry: Geometry, x: jax.Array, weight: jax.Array) -> bool:
+    """Whether XLA hands it to cuDNN as it is. It copies `x` to pad the sides unequally."""
+    is_even = all(before == after for before, after in geometry.pads(x.shape, weight.shape))
+    return is_even and not geometry.is_transposed and x.dtype.name in check.REALS
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,7 +11,7 @@ from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import for_backward
-from cudnn_jax.ops._products import arguments, op, quantized
+from cudnn_jax.ops._products import arguments, op, quantized, training
 from cudnn_jax.ops._products.arguments import ScaledOutput
 
 
@@ -70,7 +70,8 @@ def matmul_forward_jax(
         and gradients pass straight through the rounding. A scale that is not given is the one
         that fills the dtype's range.
       quantize_gradient: an FP8 dtype. The backward pass then rounds the product's cotangent to
-        it, and multiplies that by the rounded factors. It needs a 2-D `b`, and scales per tensor.
+        it, and multiplies that by the rounded factors. It needs a 2-D `b`, and scales per tensor,
+        which it raises to powers of two. Its implementation is "triton".
       precision: as in `jnp.matmul`.
       return_amax: whether the result is an object with `out` and `amax`.
       return_residual: whether to return `(out, saved)`, for `matmul_backward_jax`.
@@ -180,6 +181,10 @@ def _parse(
     options = arguments.options(
         (a.dtype, b.dtype), inputs, activation, out_dtype, precision, rounding
     )
+    if quantize_gradient is not None:
+        declared = training.declare(declared)
+        if options.out_dtype == "bfloat16":  # Even from a float32 weight, which is only rounded.
+            options = dataclasses.replace(options, product_dtype="bfloat16")
     return arguments.Arguments(declared, inputs, options)
 
 

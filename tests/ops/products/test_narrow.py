@@ -11,11 +11,10 @@ import cudnn_jax
 from cudnn_jax import ops
 from tests.support import machine
 from tests.support.compare import assert_same, normal, wide
-from tests.support.products import conv, kinds
+from tests.support.products import E4M3, E5M2, conv, kinds
 
 pytestmark = pytest.mark.usefixtures("h100")
 
-E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 matmul = functools.partial(ops.matmul_forward_jax, implementation="cudnn")
 
 
@@ -130,37 +129,3 @@ def test_quantized_matmul_trains():
 
     assert_same(train(jnp.zeros((64, 32))), target, 2**-4)
     assert factor_dtypes(quantized, x, target) == [E4M3, E4M3]
-
-
-@pytest.mark.parametrize("implementation", ["cudnn", "xla"])
-def test_quantized_gradients_are_products_of_the_rounded_arrays(implementation):
-    a, b, d_out = normal(0, (2, 32, 64)), normal(1, (64, 48)), normal(2, (2, 32, 48))
-    d_out = d_out.at[0, 0, 0].set(7) * 2**-30  # So that its scale is a power of two.
-    options = {"quantize": E4M3, "quantize_gradient": E5M2, "a_scale": 0.5, "b_scale": 4}
-
-    def gradients(a, b, d_out):
-        run = functools.partial(matmul, **options, implementation=implementation)
-        return jax.vjp(run, a, b)[1](d_out)
-
-    rows, columns = wide((a * 2).astype(E4M3)) / 2, wide((b / 4).astype(E4M3)) * 4
-    d_rounded = wide((d_out * 2.0**43).astype(E5M2)) * 2**-43
-    expected = d_rounded @ columns.T, np.einsum("bmk,bmn->kn", rows, d_rounded)
-    assert_same(jax.jit(gradients)(a, b, d_out), expected, 2**-7)
-    if implementation == "cudnn":
-        steps = cudnn_jax.explain(gradients, a, b, d_out)[-1].steps
-        assert [{t.dtype for t in step.operands[:2]} for step in steps] == [{E4M3, E5M2}] * 2
-
-
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        ({"quantize": None}, "quantize_gradient must come with quantize"),
-        ({"quantize_gradient": "int8"}, "quantize_gradient must be one of"),
-        ({"a_scale": np.ones(8)}, "a_scale must be a single number"),
-        ({"b": np.ones((2, 8, 8))}, "b must be a matrix"),
-    ],
-)
-def test_what_quantized_gradients_refuse(options, words):
-    usual = {"b": np.ones((8, 8)), "quantize": E4M3, "quantize_gradient": E5M2}
-    with pytest.raises(ValueError, match=words):
-        matmul(np.ones((8, 8)), **usual | options)

@@ -7,7 +7,7 @@ import cudnn_jax
 from cudnn_jax import ops
 from cudnn_jax.ops import _conv, _gemm_glu, _matmul
 from tests.support.compare import assert_same
-from tests.support.products import Case
+from tests.support.products import E4M3, E5M2, Case
 from tests.support.transforms import TransformSuite
 
 
@@ -32,6 +32,56 @@ class TestMatmul(ProductSuite):
     @property
     def op(self):
         return _matmul._parse(*self.case.inputs().values()).op
+
+
+@pytest.mark.thorough
+class TestMatmulInFp8(ProductSuite):
+    case = Case(
+        "matmul",
+        {"a": (32, 48), "b": (48, 32), "bias": (32,)},
+        {"quantize": E4M3, "quantize_gradient": E5M2, "a_scale": 0.1, "b_scale": 0.01},
+    )
+    implementation = "triton"
+    stages = ("round_to_fp8_forward",)
+    lanes_differ_by = 2**-3
+
+    @property
+    def op(self):
+        return _matmul._parse(*self.case.inputs().values(), **self.case.options).op
+
+    def assert_runs_on_shards(self, function, placed):
+        choices = cudnn_jax.explain(function, placed)
+        assert {(c.op, c.implementation) for c in choices} == {(*self.stages, "triton")}
+        shards = {placed[name].sharding.shard_shape(placed[name].shape) for name in "ab"}
+        assert {choice.operands["x"].shape for choice in choices} > shards
+
+    def roundings(self, function, *arguments):
+        text = jax.jit(function).lower(*arguments).as_text()
+        return text.count("call @round_to_fp8_forward_")
+
+    @pytest.mark.parametrize(("saved", "roundings"), [(True, 3), (False, 5)])
+    def test_checkpoint(self, saved, roundings):
+        policy = jax.checkpoint_policies.save_only_these_names("matmul") if saved else None
+        gradient = self.gradient(jax.checkpoint(self.kernel, policy=policy))
+        assert self.roundings(gradient, self.inputs(0)) == roundings
+
+    def test_unwanted_gradients_are_not_computed(self):
+        inputs = self.inputs(0)
+        by_grad = self.gradient(lambda a: self.kernel(inputs | {"a": a}))
+        choices = cudnn_jax.explain(by_grad, inputs["a"])
+        assert [choice.results for choice in choices if "transposed" in choice.results] == [
+            ("rounded", "transposed")  # Of `b`. Only its gradient needs the others transposed.
+        ]
+
+    def test_debug_nans(self):
+        inputs = self.inputs(0)
+        with jax.debug_nans(True), pytest.raises(FloatingPointError):
+            self.kernel(inputs | {"a": inputs["a"] * self.poison})
+
+    def test_jvp_needs_xla(self):
+        """Not even that will do, since it is the cotangent that is rounded."""
+        with pytest.raises(TypeError, match="custom_vjp"):
+            jax.jvp(self.definition, (self.inputs(0),), (self.inputs(1),))
 
 
 @pytest.mark.thorough

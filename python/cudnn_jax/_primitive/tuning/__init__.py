@@ -19,6 +19,7 @@ from cudnn_jax._runtime.step import Unsupported, digest
 UNDECIDED = Decision()
 # cuDNN's first suggestion is often slower than XLA, which wins most rows even after tuning.
 _UNTIMED = Decision("xla", reason="nothing was timed, and XLA comes first then")
+_SAME_CALL = Decision("xla", reason="there is nothing to fuse, and XLA calls cuDNN itself")
 
 _in_use: dict[str, Decision] = {}
 _timed: dict[str, Decision] = {}
@@ -29,6 +30,8 @@ def decide(call: Call, operands: Sequence[Any]) -> Decision:
     settings = call.settings
     if not call.op.is_tuned or settings.emulate:
         return UNDECIDED
+    if call.op.xla_suffices and settings.implementation is None and not settings.reproducible:
+        return _SAME_CALL
     decision = _find(call, operands)
     if not settings.reproducible:
         return decision or (UNDECIDED if call.op.prefers_kernels else _UNTIMED)

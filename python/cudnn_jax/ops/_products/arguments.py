@@ -26,6 +26,9 @@ class ScaledOutput:
     out: jax.Array
     amax: jax.Array
     """The largest magnitude before `out_scale`, in float32. It has no gradient."""
+    a_amax: jax.Array | None = None
+    """With `quantize_gradient`, that of `a`, from which a later call can take its scale."""
+    b_amax: jax.Array | None = None
 
 
 def factor(name: str, x: Any) -> jax.Array:
@@ -81,7 +84,7 @@ class Arguments(NamedTuple):
         return_residual: bool,
         return_amax: bool = False,
     ) -> Any:
-        statistics = ["amax"] * check.flag("return_amax", return_amax)
+        statistics = sorted(self.op.statistics) * check.flag("return_amax", return_amax)
         outputs, saved = Bound(*self).forward(
             implementation, checkpoint_name, return_residual, statistics
         )

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Op, Pass, cotangent
-from cudnn_jax._primitive.precision import Frozen
+from cudnn_jax._primitive.precision import Frozen, wide
+from cudnn_jax._primitive.sharding import explicit_sharding
 from cudnn_jax._runtime.step import FP8
 from cudnn_jax.graph._rewriting import fused
 
@@ -48,6 +49,7 @@ def declare(
     out: str,
     residuals: tuple[str, ...],
     parallel: tuple[str, ...],
+    xla_suffices: bool = False,
 ) -> Op:
     return Op(
         name=name,
@@ -58,9 +60,10 @@ def declare(
         maxima=frozenset({"amax"}),
         broadcasts=frozenset(name for name, _ in inputs[2:]),
         parallel=parallel,
-        forward=_as_pass(functools.partial(_forward, linear)),
-        backward=_as_pass(functools.partial(_backward, linear, residuals)),
+        forward=_as_pass(functools.partial(forward, linear)),
+        backward=_as_pass(functools.partial(backward, linear, residuals)),
         is_tuned=True,
+        xla_suffices=xla_suffices,
     )
 
 
@@ -104,7 +107,7 @@ def _plus_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """On a CPU, JAX would sum a bias's gradient in 16 bits."""
     d_y, d_x = tangents
     if d_x.shape != d_y.shape:
-        d_x = jnp.broadcast_to(d_x.astype(jnp.promote_types(d_x.dtype, jnp.float32)), d_y.shape)
+        d_x = jnp.broadcast_to(wide(d_x), d_y.shape, out_sharding=explicit_sharding(d_y))
     return _plus(*primals), d_y + d_x.astype(d_y.dtype)
 
 
@@ -116,15 +119,19 @@ def saturated(x: jax.Array, dtype: Any) -> jax.Array:
     return x.astype(dtype)
 
 
+def amax(x: jax.Array) -> jax.Array:
+    magnitudes = jnp.abs(jax.lax.stop_gradient(x).astype(jnp.float32))
+    return magnitudes.max() if x.size else magnitudes.sum()
+
+
 def _finish(linear: Arrays, out_scale: jax.Array | None, options: Options) -> Arrays:
     (y,) = (
         [options.activation.function(*linear.values())] if options.activation else linear.values()
     )
-    amax = jnp.abs(jax.lax.stop_gradient(y).astype(jnp.float32))
-    amax = amax.max() if amax.size else amax.sum()
+    largest = amax(y)
     if out_scale is not None:
-        y = y.astype(jnp.promote_types(y.dtype, jnp.float32)) * (1 / out_scale)
-    return {"out": saturated(y, options.out_dtype), "amax": amax}
+        y = wide(y) * (1 / out_scale)
+    return {"out": saturated(y, options.out_dtype), "amax": largest}
 
 
 def _out_is_enough(arrays: Arrays, options: Options) -> bool:
@@ -134,7 +141,7 @@ def _out_is_enough(arrays: Arrays, options: Options) -> bool:
     return is_simple and is_wide and "out_scale" not in arrays
 
 
-def _forward(linear: Linear, arrays: Arrays, options: Options) -> Arrays:
+def forward(linear: Linear, arrays: Arrays, options: Options) -> Arrays:
     values = linear(arrays, options)
     results = _finish(values, arrays.get("out_scale"), options)
     if _out_is_enough(arrays, options):
@@ -142,7 +149,7 @@ def _forward(linear: Linear, arrays: Arrays, options: Options) -> Arrays:
     return results | {name: x.astype(options.product_dtype) for name, x in values.items()}
 
 
-def _backward(linear: Linear, names: tuple[str, ...], arrays: Arrays, options: Options) -> Arrays:
+def backward(linear: Linear, names: tuple[str, ...], arrays: Arrays, options: Options) -> Arrays:
     outputs = {"out", *names, *map(cotangent, ("out", *names))}
     inputs = {name: x for name, x in arrays.items() if name not in outputs}
     moving = {name: x for name, x in inputs.items() if jnp.issubdtype(x.dtype, jnp.floating)}
