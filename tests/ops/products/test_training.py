@@ -1,6 +1,7 @@
 """The matmul whose three products are in FP8."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,11 @@ import pytest
 
 import cudnn_jax
 from cudnn_jax import ops
+from cudnn_jax._primitive import config
+from cudnn_jax._primitive.declaration import Request
 from cudnn_jax._runtime import kernels
-from cudnn_jax._runtime.step import Unsupported
+from cudnn_jax._runtime.step import FLOATS, FP8, Unsupported
+from cudnn_jax.ops._products import rounding
 from tests.support import machine, own_kernels
 from tests.support.compare import assert_same, normal, wide
 from tests.support.products import E4M3, E5M2
@@ -59,6 +63,29 @@ def test_all_three_products_are_of_the_rounded_arrays(shape, n, dtypes, implemen
     actual = run(a, b, d_out)
     assert [each.dtype for each in actual] == [a.dtype, a.dtype, b.dtype]
     assert_same(actual, expected, 2**-7)
+
+
+@pytest.mark.parametrize("wanted", [("rounded", "transposed", "amax"), ("transposed",)], ids=len)
+@pytest.mark.parametrize(
+    ("shape", "source", "dtype"),
+    machine.sampled(
+        itertools.product([(192, 256), (80, 48), (36, 132), (67, 130)], FLOATS, FP8), 13
+    ),
+    ids=str,
+)
+def test_each_layout_has_every_byte_right(shape, source, dtype, wanted):
+    x, scale = normal(0, shape, source) * 100, jnp.float32(0.5)
+    request = Request(None, (), config.current("triton"), None)
+    machine.fill_free_memory_with_nan()
+
+    @jax.jit
+    def actual(x):
+        return [*map(rounding.to_fp8(x, scale, dtype, request).get, wanted)]
+
+    expected = rounded(x, 0.5, dtype) * 2
+    expected = {"rounded": expected, "transposed": expected.T, "amax": abs(wide(x)).max()}
+    for name, y in zip(wanted, actual(x), strict=True):
+        np.testing.assert_array_equal(wide(y), expected[name], name)
 
 
 def test_the_epilogue_and_the_maxima_are_those_of_any_matmul():

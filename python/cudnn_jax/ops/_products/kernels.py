@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from cudnn_jax.ops._activation_kernels import activate, pull_back
+from cudnn_jax.ops._activation_kernels import pull_back
 
 
 @triton.jit
@@ -24,12 +24,17 @@ def round_to_fp8(
     if amax is not None:  # As integers, magnitudes keep their order, and NaN is the largest.
         largest = tl.max(value.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
         tl.store(amax + tl.program_id(0), largest.to(tl.float32, bitcast=True))
-    value *= 1 / tl.load(scale)
-    value = tl.clamp(value, -LARGEST, LARGEST, tl.PropagateNan.ALL)
     if rounded is not None:
-        tl.store(rounded + row * COLUMNS + column, value, inside)
+        tl.store(rounded + row * COLUMNS + column, _scaled(value, scale, LARGEST), inside)
     if transposed is not None:
-        tl.store(transposed + column * ROWS + row, value, inside)
+        tl.store(transposed + column * ROWS + row, _scaled(value, scale, LARGEST), inside)
+
+
+@triton.jit
+def _scaled(value, scale, LARGEST: tl.constexpr):
+    # Volatile, so that the layouts share no conversion: ptxas 12 would lose every fourth byte.
+    value *= 1 / tl.load(scale, volatile=True)
+    return tl.clamp(value, -LARGEST, LARGEST, tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -56,20 +61,6 @@ def through_activation(
         part = tl.program_id(0).to(tl.int64) // tl.cdiv(COLUMNS, TILE[1])
         total = tl.sum(gradient, 0, keep_dims=True)
         tl.store(d_bias + part * COLUMNS + column, total, column < COLUMNS)
-
-
-@triton.jit
-def activation(
-    linear,
-    out,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    TILE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-):
-    row, column, inside = _tile(tl.program_id(0), ROWS, COLUMNS, TILE)
-    at = row * COLUMNS + column
-    tl.store(out + at, activate(tl.load(linear + at, inside).to(tl.float32), ACTIVATION), inside)
 
 
 @triton.jit

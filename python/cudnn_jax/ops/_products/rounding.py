@@ -11,7 +11,7 @@ from cudnn_jax._primitive.declaration import Arrays, Op, Pass, Request
 from cudnn_jax._runtime import kernels
 from cudnn_jax.ops._products import op
 
-_TILE, _WARPS = (128, 128), 8
+_TILE = (64, 64)
 
 
 def to_fp8(x: jax.Array, scale: jax.Array, dtype: str, request: Request | None) -> Arrays:
@@ -58,7 +58,6 @@ def _launch(arrays: Arrays, dtype: str, request: Request) -> Arrays:
         reads,
         {name: types[name] for name in request.wanted},
         [programs],
-        warps=_WARPS,
         ROWS=sizes[0],
         COLUMNS=sizes[1],
         TILE=_TILE,
