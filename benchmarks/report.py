@@ -102,7 +102,8 @@ A model's step has float32 weights, bfloat16 activations, AdamW, no dropout and 
 and the norm of its gradient must be within 5% of stock Flax's. The candidates share one state, and
 take {model_rounds} turns each. Memory is what XLA reserves for the program. Each compile time is
 of a new process, in which XLA's timed choices are cached as ours are. These processes run side by
-side, one for every two cores.
+side, one for every two cores. All candidates run with `--xla_gpu_enable_triton_gemm=false`, so
+cuBLAS does their products.
 
 | Candidate | Is |
 | --- | --- |

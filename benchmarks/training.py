@@ -30,6 +30,7 @@ STOCK, HAND_TUNED, PYTORCH = "Stock Flax", "Hand-tuned Flax", "PyTorch"
 ROUNDS, CURVE_STEPS, CURVE_POINTS = 7, 100, 5
 TOLERANCE = 0.05
 
+_XLA_FLAGS = "--xla_gpu_enable_triton_gemm=false"  # Timing those kernels takes many minutes.
 _OPTIMIZER = optax.adamw(optax.linear_schedule(0, 2e-4, CURVE_STEPS // 4), b2=0.95)
 _USUAL = {STOCK: models.STOCK, OURS: models.FUSED, IMPORTED: models.IMPORTED}
 _WITH_ATTENTION = _USUAL | {HAND_TUNED: models.HAND_TUNED}
@@ -82,9 +83,9 @@ def measure(names: Sequence[str]) -> dict[str, Any]:
 
 def _run_stage(folder: str, stage: str, *arguments: str) -> Any:
     """`folder` keeps XLA's own timed choices from one stage to the next."""
-    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_per_fusion_autotune_cache_dir={folder}"
+    flags = f"{_XLA_FLAGS} --xla_gpu_per_fusion_autotune_cache_dir={folder}"
     variables = os.environ | {
-        "XLA_FLAGS": flags,
+        "XLA_FLAGS": f"{flags} {os.environ.get('XLA_FLAGS', '')}",
         "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95",
         "XLA_PYTHON_CLIENT_PREALLOCATE": str(stage == "steps").lower(),
     }

@@ -13,7 +13,7 @@ import cudnn_jax
 import cudnn_jax.flax
 from tests.support import machine
 from tests.support.compare import assert_same, normal, wide
-from tests.support.layers import OURS, assert_like_flaxs, both_apis, build, trained
+from tests.support.layers import OURS, assert_like_flaxs, both_apis, build, step, trained
 from tests.support.transforms import emulated_devices, make_mesh
 
 
@@ -169,6 +169,44 @@ def test_our_layer(api, options, tokens):
     options |= {"use_bias": False, "dtype": "bfloat16", "call": {"mask": np.tri(6)[None, None]}}
     with cudnn_jax.config(implementation="cudnn"):
         assert_like_flaxs(api, "sdpa", "MultiHeadAttention", tokens, 2, **options)
+
+
+@both_apis
+def test_projections_keep_their_biases_and_the_users_hooks(api, tokens):
+    def run(module, **options):
+        layer = build(module, "MultiHeadAttention", tokens, 2, **options)
+        with cudnn_jax.config(implementation="xla"), jax.default_matmul_precision("highest"):
+            traced = jax.jit(functools.partial(step, layer.apply))
+            operands = trained(layer.params), layer.state, tokens
+            text = str(traced.trace(*operands).jaxpr)
+            flat = np.concatenate([*map(np.ravel, jax.tree.leaves(traced(*operands)))])
+        return flat, text.count("optimization_barrier")
+
+    def doubled(*arguments, **options):
+        return 2 * jax.lax.dot_general(*arguments, **options)
+
+    for options, barriers in (({}, 3), ({"qkv_dot_general": doubled}, 0)):
+        actual, found = run(OURS[api], **options)
+        assert found == barriers
+        assert_same(actual, run(api, **options)[0], 1e-4)
+
+
+def test_a_projection_may_be_replaced_or_intercepted(tokens):
+    options = {"decode": False, "implementation": "xla", "use_bias": False}
+    layer = OURS[nnx].MultiHeadAttention(2, 32, **options, rngs=nnx.Rngs(0))
+    layer.value = lambda x, **_: jnp.zeros((*x.shape[:-1], 2, 16))
+    assert not layer(tokens).any()
+    layer = OURS[nn].MultiHeadAttention(2, **options)
+    weights = layer.init(jax.random.key(0), tokens)
+    _, found = layer.apply(weights, tokens, capture_intermediates=True)
+    assert found["intermediates"]["value"]["__call__"][0].shape == (2, 6, 2, 16)
+
+
+def test_fp8_operands_go_to_flax_with_a_warning():
+    x = normal(0, (1, 4, 2, 8)).astype("float8_e4m3fn")
+    with pytest.warns(cudnn_jax.FallbackWarning, match="float8_e4m3fn"):
+        out = jax.eval_shape(OURS[nn].dot_product_attention, x, x, x)
+    assert out == jax.eval_shape(nn.dot_product_attention, x, x, x)
 
 
 @pytest.mark.parametrize(

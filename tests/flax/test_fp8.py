@@ -27,12 +27,12 @@ def test_scales_follow_the_recent_calls(api):
     assert_same((out, gradients), expected[::2], ROUNDING)
 
     _, state, _ = run(ours.params, state, x.at[0, 0, 0].set(jnp.inf))
-    inputs, kernels = jax.tree.leaves(state)
+    inputs, kernels = jax.tree.leaves(state)[0].T
     np.testing.assert_array_equal(inputs, [abs(1.5 * x).max()] * 2 + [0])
     np.testing.assert_array_equal(kernels, abs(jax.tree.leaves(ours.params)[1]).max())
     for _ in range(2):
         _, state, _ = run(ours.params, state, x)
-    np.testing.assert_array_equal(jax.tree.leaves(state)[0], abs(x).max())
+    np.testing.assert_array_equal(jax.tree.leaves(state)[0][:, 0], abs(x).max())
 
 
 @pytest.mark.parametrize(("api", "length"), [(nnx, 0), (nn, 16)], ids=["nnx", "linen"])
@@ -49,7 +49,7 @@ def test_nnx_leaves_the_history_alone_in_evaluation():
     layer.eval()
     for each in (view, layer):
         assert_same(jax.jit(each.__call__)(x), x @ layer.kernel[...], 2**-4)
-    assert not layer.input_amax_history[...].any()
+    assert not layer.amax_history[...].any()
 
 
 def test_the_shards_of_shard_map_keep_one_history():
@@ -58,4 +58,4 @@ def test_the_shards_of_shard_map_keep_one_history():
         specs = jax.P(), jax.P(), jax.P("data")
         run = jax.shard_map(layer.apply, in_specs=specs, out_specs=specs[:0:-1])
         _, state = jax.jit(run)(*layer[:2], x)
-        assert state["input_amax_history"][-1] == abs(x).max()
+        assert state["amax_history"][-1, 0] == abs(x).max()

@@ -138,7 +138,9 @@ def mask_for_flax(mask: Any, query: Any, key: Any, is_causal: bool, options: Any
     return causal if array is None else jnp.where(array, causal, False)
 
 
-def call_layer(method: Any, inputs: Any, mask: Any, options: dict[str, Any]) -> jax.Array:
+def call_layer(
+    method: Any, inputs: Any, mask: Any, options: dict[str, Any], **attributes: Any
+) -> jax.Array:
     """Flax's call, with `mask` and our `options` led around it, to the layer's `attention_fn`."""
     layer = method.__self__
     own = {n: options.pop(n) for n in inspect.signature(method).parameters if n in options}
@@ -156,4 +158,4 @@ def call_layer(method: Any, inputs: Any, mask: Any, options: dict[str, Any]) -> 
             given["module"] = layer
         return layer.attention_fn(*arrays, **given | options)
 
-    return inherited(method, attention_fn=attention_fn)(*inputs, **own)
+    return inherited(method, attention_fn=attention_fn, **attributes)(*inputs, **own)

@@ -21,14 +21,25 @@ class State(NamedTuple):
     set: Callable[[jax.Array], None]
 
 
+def view(layer: Any, **attributes: Any) -> Any:
+    """A layer that shares this one's state, but has these attributes."""
+    other = object.__new__(type(layer))
+    vars(other).update(vars(layer), **attributes)
+    return other
+
+
 def inherited(method: Any, **attributes: Any) -> Callable[..., Any]:
-    """`super().__call__`, on a view of the layer that shares its state but has these attributes.
+    """`super().__call__`, on a `view` of the layer.
 
     It is unwrapped, so that linen's interceptors and `capture_intermediates` see a single call.
     """
-    view = object.__new__(type(method.__self__))
-    vars(view).update(vars(method.__self__), **attributes)
-    return functools.partial(inspect.unwrap(method.__func__), view)
+    return functools.partial(inspect.unwrap(method.__func__), view(method.__self__, **attributes))
+
+
+def has_hook(layer: Any, name: str) -> bool:
+    """Whether the user has replaced this function of `jax.lax`."""
+    is_replaced = getattr(layer, name) not in (None, getattr(jax.lax, name))
+    return is_replaced or getattr(layer, f"{name}_cls", None) is not None
 
 
 def needs_flax(

@@ -1,7 +1,7 @@
 """What the linen and NNX layers that multiply share. Their attributes have the same names."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,10 +11,8 @@ import numpy as np
 from cudnn_jax import ops
 from cudnn_jax._primitive import config
 from cudnn_jax._primitive.sharding import varying
-from cudnn_jax.flax._hooks import State, activated, inherited, needs_flax
+from cudnn_jax.flax._hooks import State, activated, has_hook, inherited, needs_flax
 from cudnn_jax.ops._products import quantized
-
-HISTORIES = ("input_amax_history", "kernel_amax_history")
 
 _FACTORS, _GRADIENT = "float8_e4m3fn", "float8_e5m2"
 _HEADROOM = 2  # A value may grow by so much from one step to the next before it saturates.
@@ -25,8 +23,8 @@ class _Operands(Exception):
     """Ends Flax's call once that has found, masked, padded and promoted its arrays."""
 
 
-def dense(method: Any, inputs: Any, histories: Sequence[State], **sharding: Any) -> jax.Array:
-    """`histories` are the variables of FP8's scaling, if the layer has any to update."""
+def dense(method: Any, inputs: Any, history: State | None, **sharding: Any) -> jax.Array:
+    """`history` is the variable of FP8's scaling, if the layer has one to update."""
     layer = method.__self__
     is_named = config.current(layer.implementation).implementation not in (None, "xla")
     if not (layer.fused_activation or layer.fp8 or is_named):
@@ -36,20 +34,19 @@ def dense(method: Any, inputs: Any, histories: Sequence[State], **sharding: Any)
     def multiply(x: jax.Array, kernel: jax.Array, bias: Any, **options: Any) -> jax.Array:
         if layer.fp8:
             options |= {"quantize": _FACTORS, "quantize_gradient": _GRADIENT}
-        if histories:
-            options["a_scale"], options["b_scale"] = map(_delayed_scale, histories)
+        if history:
+            options["a_scale"], options["b_scale"] = map(_delayed_scale, history.get()[0])
             options["return_amax"] = True
         y = ops.matmul_forward_jax(jnp.atleast_2d(x), kernel, bias, **options)
-        if histories:
-            for history, amax in zip(histories, (y.a_amax, y.b_amax), strict=True):
-                _remember(history, amax)
+        if history:
+            _remember(history, y.a_amax, y.b_amax)
             y = y.out
         return y[0] if x.ndim == 1 else y
 
-    has_hook = _has_hook(layer, "dot_general")
-    if has_hook and layer.fp8:
+    is_custom = has_hook(layer, "dot_general")
+    if is_custom and layer.fp8:
         raise ValueError("fp8 cannot be combined with a dot_general of your own")
-    return _run(method, inputs, multiply, sharding, custom_dot_general=has_hook)
+    return _run(method, inputs, multiply, sharding, custom_dot_general=is_custom)
 
 
 def conv(method: Any, inputs: Any, **sharding: Any) -> jax.Array:
@@ -63,7 +60,7 @@ def conv(method: Any, inputs: Any, **sharding: Any) -> jax.Array:
         inputs,
         functools.partial(_convolve, op, layer, inputs),
         sharding,
-        custom_conv_general_dilated=_has_hook(layer, "conv_general_dilated"),
+        custom_conv_general_dilated=has_hook(layer, "conv_general_dilated"),
         input_dilation=not {*np.ravel(layer.input_dilation)} <= {None, 1},
         this_many_axes=not 1 <= np.size(layer.kernel_size) <= 3,
     )
@@ -130,21 +127,20 @@ def _convolve(
     return y.reshape(inputs.shape[: inputs.ndim - y.ndim + 1] + y.shape[1:])
 
 
-def _has_hook(layer: Any, name: str) -> bool:
-    is_replaced = getattr(layer, name) not in (None, getattr(jax.lax, name))
-    return is_replaced or getattr(layer, f"{name}_cls", None) is not None
+def empty_history(length: int) -> jax.Array:
+    """For the input and the kernel. In one array, XLA handles both with each small kernel."""
+    return jnp.zeros((length, 2), jnp.float32)
 
 
-def _delayed_scale(history: State) -> jax.Array:
+def _delayed_scale(largest: jax.Array) -> jax.Array:
     """From earlier calls, so that rounding an array need not wait for a pass over it."""
-    largest = history.get()[0]
     return jnp.where(largest > 0, quantized.filling_scale(_HEADROOM * largest, _FACTORS), 1)
 
 
-def _remember(history: State, amax: jax.Array) -> None:
+def _remember(history: State, *maxima: jax.Array) -> None:
     """Each entry is the largest from its call on, so a scale needs no kernel to search them."""
-    amax = jax.lax.optimization_barrier(amax)  # Or XLA may reduce on a single thread.
+    amax = jnp.stack(jax.lax.optimization_barrier(maxima))  # Or XLA may reduce on one thread.
     amax = jnp.where(jnp.isfinite(amax), amax, 0)  # One overflow would spoil many steps.
     if axes := tuple(sorted(varying(amax) - varying(history.get()))):
         amax = jax.lax.pmax(amax, axes)
-    history.set(jnp.maximum(jnp.pad(history.get()[1:], (0, 1)), amax))
+    history.set(jnp.maximum(jnp.pad(history.get()[1:], ((0, 1), (0, 0))), amax[None]))

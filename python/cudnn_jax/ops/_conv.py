@@ -2,9 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
-import math
-import operator
 from typing import Any, cast
 
 import jax
@@ -16,10 +13,8 @@ from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax.graph._windows import Geometry, Padding, PerAxis
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import for_backward
-from cudnn_jax.ops._products import arguments, op
+from cudnn_jax.ops._products import arguments, op, patches
 from cudnn_jax.ops._products.arguments import ScaledOutput
-
-_FEWEST_FAST_CHANNELS = 8
 
 
 @jax.tree_util.register_dataclass
@@ -236,31 +231,9 @@ def _result_shape(geometry: Geometry, *shapes: tuple[int, ...]) -> tuple[int, ..
 def _linear(arrays: Arrays, options: op.Options) -> Arrays:
     # JAX cannot differentiate a convolution whose result is wider than its operands.
     x, weight = (arrays[name].astype(options.product_dtype) for name in ("x", "weight"))
-    geometry, x, weight = _with_patches_as_channels(cast(Geometry, options.own), x, weight)
+    geometry, x, weight = patches.as_channels(cast(Geometry, options.own), x, weight)
     product = geometry.convolve(x, weight, options.precision)
     terms = {name: arrays.get(name) for name in ("x_scale", "weight_scale", "skip", "bias")}
     if "bias" in arrays and arrays["bias"].ndim == 2:
         terms["bias"] = jax.lax.expand_dims(arrays["bias"], range(1, x.ndim - 1))
     return {"linear": op.affine(product, terms)}
-
-
-def _with_patches_as_channels(
-    geometry: Geometry, x: jax.Array, weight: jax.Array
-) -> tuple[Geometry, jax.Array, jax.Array]:
-    """Windows that tile an image, as a ViT's do, become pixels: tensor cores need many channels."""
-    (batch, *space, channels), window = x.shape, weight.shape[:-2]
-    ones = (1,) * len(window)
-    tiling = Geometry(window, geometry.padding, ones, 1, False)
-    is_padded = not isinstance(geometry.padding, str) and any(map(any, geometry.padding))
-    is_whole = all(remainder == 0 for remainder in map(operator.mod, space, window))
-    is_tiled = geometry == tiling and is_whole and not is_padded
-    if not is_tiled or window == ones or channels not in range(_FEWEST_FAST_CHANNELS):
-        return geometry, x, weight
-    counts, merged = list(map(operator.floordiv, space, window)), math.prod(weight.shape[:-1])
-    x = x.reshape(batch, *itertools.chain(*zip(counts, window, strict=True)), channels)
-    x = x.transpose(0, *range(1, x.ndim - 1, 2), *range(2, x.ndim - 1, 2), -1)
-    return (
-        Geometry(ones, "VALID", ones, 1, False),
-        x.reshape(batch, *counts, merged),
-        weight.reshape(*ones, merged, weight.shape[-1]),
-    )

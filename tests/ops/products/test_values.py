@@ -1,6 +1,7 @@
 import functools
 import itertools
 import json
+import random
 import zlib
 
 import jax
@@ -54,6 +55,7 @@ CASES = [
     glu(activation=lambda gate, up: jnp.minimum(gate, 1) * jax.nn.sigmoid(1.7 * gate) * (up + 1)),
     conv((2, 8, 12, 3), (4, 3, 3, 16), strides=(4, 3)),
     conv((2, 9, 3), (4, 3, 8), strides=4),
+    STEM := conv((2, 16, 16, 3), (7, 7, 3, 64), strides=2),
 ]
 SWEEP = [*map(products.random_convolution, range(48)), *map(products.random_matmul, range(24))]
 
@@ -87,6 +89,71 @@ def test_definition_and_backward_function_match(case):
     assert_same(both("cudnn"), expected)
 
 
+@pytest.mark.parametrize("seed", machine.sampled(range(24), 6))
+def test_few_channels_are_merged_and_each_nan_stays_in_its_windows(seed):
+    rng = random.Random(seed)
+    axes, channels = rng.choice([1, 2, 3]), rng.choice([1, 2, 3])
+
+    def each(*choices):
+        return tuple(rng.choice(choices) for _ in range(axes))
+
+    pairs = tuple(zip(each(-1, 0, 4), each(-2, 0, 5), strict=True))
+    options = {"strides": each(1, 2), "dilation": each(1, 2), "activation": None}
+    options["padding"] = rng.choice(["SAME", "VALID", "CAUSAL", pairs])
+    case = conv(
+        (2, *each(8, 9)[1:], rng.choice([18, 21]), channels),
+        (*each(2, 3)[1:], 7, channels, 96),
+        **options,
+    )
+    inputs = case.inputs()
+    (step,) = cudnn_jax.explain(case.ours, inputs)[0].steps
+    assert step.operands[0].shape[-1] >= 7 * channels
+    assert_matches(case.ours, case.reference, inputs)
+    inputs["x"] = inputs["x"].at[(0, *each(3, 4, 5), 0)].set(jnp.nan)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = np.isnan(case.reference(jax.device_get(inputs)))
+    np.testing.assert_array_equal(np.isnan(case.ours(inputs)), expected)
+
+
+def backward_on(implementation, case, inputs):
+    out, saved = case.ours(inputs, "xla", return_residual=True)
+    backward = getattr(ops, f"{case.op}_backward_jax")
+    options = case.options | {"implementation": implementation}
+    gradients = backward(normal(99, out.shape).astype(out.dtype), out, saved, **inputs, **options)
+    return {name: getattr(gradients, name) for name in inputs}
+
+
+RAGGED = {"a": (2, 70, 16), "b": (16, 131), "bias": (131,), "skip": (70, 131)}
+SMOOTH = [
+    *(Case("matmul", RAGGED, {"activation": each}) for each in sorted({*ACTIVATIONS} - {"relu"})),
+    *(each for each in CASES + SWEEP if each.options.get("activation") in ("silu", "gelu")),
+]
+
+
+@pytest.mark.parametrize("case", machine.sampled(SMOOTH, 9), ids=name)
+def test_our_kernel_takes_gradients_through_the_activation(case):
+    inputs = case.inputs()
+    machine.fill_free_memory_with_nan()
+    actual = jax.jit(functools.partial(backward_on, "triton", case))(inputs)
+    assert all(x.dtype == case.dtype for x in actual.values())
+    assert_same(actual, jax.jit(functools.partial(backward_on, "xla", case))(inputs), 2**-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "reproducible", "words"),
+    [
+        (RELU, False, "other than ReLU"),
+        ({"activation": "gelu", "out_scale": 2}, False, "unscaled"),
+        ({"activation": "gelu"}, True, "not fixed"),
+    ],
+)
+def test_what_our_kernel_for_the_activation_refuses(options, reproducible, words):
+    case = Case("matmul", RAGGED, options)
+    refusal = pytest.raises(cudnn_jax.UnsupportedError, match=words)
+    with cudnn_jax.config(reproducible=reproducible), refusal:
+        backward_on("triton", case, case.inputs())
+
+
 @pytest.mark.parametrize("activation", machine.sampled(sorted(ACTIVATIONS), 4))
 def test_activation_is_fused_and_right_on_extreme_values(activation):
     values = [0, 1e-4, 0.3, 1, 2.9, 7, 30, 100, 1e4, 1e30, np.inf, np.nan]
@@ -116,10 +183,10 @@ def on_every_engine(function, inputs, monkeypatch):
 
 
 @pytest.mark.parametrize("activation", [None, "relu"])
-@pytest.mark.parametrize("case", [CASES[3], conv((2, 8, 8, 32), (3, 3, 32, 32))], ids=name)
+@pytest.mark.parametrize("case", [CASES[3], STEM, conv((2, 8, 8, 32), (3, 3, 32, 32))], ids=name)
 def test_nan_passes_through_every_engine_of_a_convolution(case, activation, monkeypatch):
     inputs = case.inputs()
-    inputs["x"] = inputs["x"].at[0, 0, 0, 0].set(jnp.nan)
+    inputs["x"] = inputs["x"].at[0, 0, 0, 0].set(jnp.nan).at[1, 5, 5, 0].set(jnp.nan)
     case = Case(case.op, case.shapes, case.options | {"activation": activation})
     with jax.default_device(jax.devices("cpu")[0]):
         expected = np.isnan(case.reference(jax.device_get(inputs)))
@@ -238,3 +305,18 @@ def test_beyond_2_to_the_31(op):
         return out[-1], d_x[-1], d_weight.astype(jnp.float32) / len(x)
 
     assert_same(last(jnp.tile(small, (copies, 1, 1)), "cudnn"), last(small, "xla"))
+
+
+@pytest.mark.large
+def test_our_kernel_for_the_activation_beyond_2_to_the_31():
+    copies, small, b = 2**11 + 1, normal(0, (1, 2**14, 64)), normal(1, (64, 64)) / 8
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def last(a, implementation):
+        operands, options = (a, b, jnp.zeros(64)), {"activation": "tanh"}
+        out, saved = ops.matmul_forward_jax(*operands, **options, return_residual=True)
+        options["implementation"] = implementation
+        gradients = ops.matmul_backward_jax(a, out, saved, *operands, **options)
+        return gradients.a[-1], gradients.bias / len(a)
+
+    assert_same(last(jnp.tile(small, (copies, 1, 1)), "triton"), last(small, "xla"))

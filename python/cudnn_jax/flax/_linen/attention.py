@@ -9,8 +9,9 @@ from flax.linen.dtypes import promote_dtype
 from flax.typing import PrecisionLike
 
 from cudnn_jax._primitive.config import Implementation
+from cudnn_jax.flax import _projections
 from cudnn_jax.flax._attention import Dropout, attend, call_layer, mask_for_flax
-from cudnn_jax.flax._hooks import needs_flax
+from cudnn_jax.flax._hooks import inherited, needs_flax
 
 
 # linen passes only the names that it finds in this signature, so all are spelt out.
@@ -83,7 +84,15 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
     @nn.compact
     def __call__(self, *inputs: Any, mask: Any = None, **options: Any) -> jax.Array:
-        return call_layer(super().__call__, inputs, mask, options)
+        def project(method: Any, arguments: Any, keywords: Any, context: Any) -> Any:
+            dense = context.module
+            is_ours = context.method_name == "__call__" and dense.parent is self
+            if is_ours and dense.name in _projections.NAMES:
+                method = inherited(dense.__call__, **_projections.hooks(dense))
+            return method(*arguments, **keywords)
+
+        with nn.intercept_methods(project):
+            return call_layer(super().__call__, inputs, mask, options)
 
 
 class MultiHeadAttention(MultiHeadDotProductAttention, nn.MultiHeadAttention):

@@ -7,7 +7,6 @@ from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax.flax import _norms, _products
@@ -53,16 +52,11 @@ class Dense(_Fused, nn.Dense):
     @nn.compact
     def __call__(self, inputs: Any) -> jax.Array:
         length = check.integer("amax_history_length", self.amax_history_length, 0)
-        has_state = (
-            check.flag("fp8", self.fp8) and length and self.is_mutable_collection(_FP8_STATS)
-        )
-        histories = [
-            _state(self, _FP8_STATS, name, jnp.zeros, length, jnp.float32)
-            for name in (_products.HISTORIES if has_state else ())
-        ]
-        for history in histories:
+        history = None
+        if check.flag("fp8", self.fp8) and length and self.is_mutable_collection(_FP8_STATS):
+            history = _state(self, _FP8_STATS, "amax_history", _products.empty_history, length)
             history.get()  # So that `init` makes it.
-        return _product(_products.dense, super().__call__, inputs, histories)
+        return _product(_products.dense, super().__call__, inputs, history)
 
 
 class Conv(_Fused, nn.Conv):

@@ -9,8 +9,9 @@ from flax.nnx.nn import dtypes
 from flax.typing import PrecisionLike
 
 from cudnn_jax._primitive.config import Implementation
+from cudnn_jax.flax import _projections
 from cudnn_jax.flax._attention import Dropout, attend, call_layer, mask_for_flax
-from cudnn_jax.flax._hooks import needs_flax
+from cudnn_jax.flax._hooks import needs_flax, view
 
 
 def dot_product_attention(
@@ -82,4 +83,14 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self.implementation = implementation
 
     def __call__(self, *inputs: Any, mask: Any = None, **options: Any) -> jax.Array:
-        return call_layer(super().__call__, inputs, mask, options)
+        projections = {
+            name: view(dense, **_projections.hooks(dense))
+            for name in _projections.NAMES
+            if _is_as_built(dense := getattr(self, name))
+        }
+        return call_layer(super().__call__, inputs, mask, options, **projections)
+
+
+def _is_as_built(dense: Any) -> bool:
+    """A user may have put another module in its place, as for LoRA."""
+    return type(dense) is nnx.LinearGeneral and dense.axis == (-1,) and not dense.batch_axis

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn import dtypes
 
@@ -53,14 +52,12 @@ class Linear(_Fused, nnx.Linear):
         self.fp8 = check.flag("fp8", fp8)
         if check.integer("amax_history_length", amax_history_length, 0) and fp8:
             self.use_running_average = False  # `eval()` sets it.
-            for name in _products.HISTORIES:
-                setattr(self, name, Fp8Stat(jnp.zeros(amax_history_length, jnp.float32)))
+            self.amax_history = Fp8Stat(_products.empty_history(amax_history_length))
 
     def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
-        is_training = hasattr(self, _products.HISTORIES[0]) and not self.use_running_average
-        names = _products.HISTORIES if is_training else ()
-        histories = [_state(getattr(self, name)) for name in names]
-        return _products.dense(super().__call__, inputs, histories, out_sharding=out_sharding)
+        is_training = hasattr(self, "amax_history") and not self.use_running_average
+        history = _state(self.amax_history) if is_training else None
+        return _products.dense(super().__call__, inputs, history, out_sharding=out_sharding)
 
     def set_view(self, use_running_average: bool | None = None) -> None:
         """For `nnx.view`.

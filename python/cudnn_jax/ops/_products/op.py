@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cudnn_jax._primitive.declaration import Arrays, Op, Pass, cotangent
+from cudnn_jax._primitive.declaration import Arrays, Op, Pass, Request, cotangent
 from cudnn_jax._primitive.precision import Frozen, wide
 from cudnn_jax._primitive.sharding import explicit_sharding
-from cudnn_jax._runtime.step import FP8
+from cudnn_jax._runtime.step import FP8, Unsupported
 from cudnn_jax.graph._rewriting import fused
+from cudnn_jax.ops._products import activation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,10 @@ def declare(
     parallel: tuple[str, ...],
     xla_suffices: bool = False,
 ) -> Op:
+    backwards = _as_pass(functools.partial(backward, linear, residuals))
+    if len(residuals) == 1:
+        ours = {"triton": functools.partial(_backward_on_triton, linear)}
+        backwards = Pass(backwards.definition, {**backwards.implementations, **ours})
     return Op(
         name=name,
         inputs=dict(inputs),
@@ -61,7 +66,7 @@ def declare(
         broadcasts=frozenset(name for name, _ in inputs[2:]),
         parallel=parallel,
         forward=_as_pass(functools.partial(forward, linear)),
-        backward=_as_pass(functools.partial(backward, linear, residuals)),
+        backward=backwards,
         is_tuned=True,
         xla_suffices=xla_suffices,
     )
@@ -167,3 +172,18 @@ def backward(linear: Linear, names: tuple[str, ...], arrays: Arrays, options: Op
             d_values[name] += arrays[cotangent(name)].astype(d_values[name].dtype)
     gradients = pull_back(d_values)[0] | ({} if d_out_scale is None else {"out_scale": d_out_scale})
     return {cotangent(name): x for name, x in gradients.items()}
+
+
+def _backward_on_triton(
+    linear: Linear, arrays: Arrays, options: Options, request: Request
+) -> Arrays:
+    """XLA's pass through a smooth activation is limited by its arithmetic. XLA still multiplies."""
+    if not options.activation or "linear" not in arrays:
+        raise Unsupported("its kernel is for activations other than ReLU")
+    if "out_scale" in arrays or "d_linear" in arrays or options.out_dtype in FP8:
+        raise Unsupported("its kernel takes only the cotangent of a wide, unscaled result")
+    if request.settings.reproducible:
+        raise Unsupported("it leaves the products to XLA, whose bits are not fixed")
+    found = activation.pull_back(options.activation.text, arrays, request)
+    bare = dataclasses.replace(options, activation=None, out_dtype=options.product_dtype)
+    return backward(linear, ("linear",), arrays | {"d_out": found.pop("d_linear")}, bare) | found
