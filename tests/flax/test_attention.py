@@ -174,8 +174,9 @@ def test_our_layer(api, options, tokens):
 @both_apis
 def test_projections_keep_their_biases_and_the_users_hooks(api, tokens):
     def run(module, **options):
+        options |= {"attention_fn": api.dot_product_attention}
         layer = build(module, "MultiHeadAttention", tokens, 2, **options)
-        with cudnn_jax.config(implementation="xla"), jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision("highest"):
             traced = jax.jit(functools.partial(step, layer.apply))
             operands = trained(layer.params), layer.state, tokens
             text = str(traced.trace(*operands).jaxpr)
@@ -189,10 +190,32 @@ def test_projections_keep_their_biases_and_the_users_hooks(api, tokens):
         actual, found = run(OURS[api], **options)
         assert found == barriers
         assert_same(actual, run(api, **options)[0], 1e-4)
+    with cudnn_jax.config(implementation="xla"):
+        assert run(OURS[api])[1] == 0
+
+
+@pytest.mark.parametrize("spec", [jax.P(reduced={"x"}), jax.P(None, None, "y")], ids=str)
+def test_projections_keep_flaxs_types_on_an_explicit_mesh(spec, tokens):
+    def types(module):
+        queries = []
+
+        def attention_fn(query, key, value, mask):
+            queries.append(jax.typeof(query))
+            return value
+
+        options = {"use_bias": False, "attention_fn": attention_fn}
+        layer = build(module, "MultiHeadAttention", tokens, 2, **options)
+        with jax.set_mesh(make_mesh(devices, (2, 2), jax.sharding.AxisType.Explicit)):
+            layer.params["query"] = jax.device_put(layer.params["query"], spec)
+            jax.eval_shape(layer.apply, *layer[:2], jax.device_put(tokens, jax.P("x")))
+        return queries[-1]
+
+    with emulated_devices() as devices:
+        assert types(OURS[nn]) == types(nn)
 
 
 def test_a_projection_may_be_replaced_or_intercepted(tokens):
-    options = {"decode": False, "implementation": "xla", "use_bias": False}
+    options = {"decode": False, "dtype": "bfloat16", "use_bias": False}
     layer = OURS[nnx].MultiHeadAttention(2, 32, **options, rngs=nnx.Rngs(0))
     layer.value = lambda x, **_: jnp.zeros((*x.shape[:-1], 2, 16))
     assert not layer(tokens).any()

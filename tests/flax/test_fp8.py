@@ -59,3 +59,12 @@ def test_the_shards_of_shard_map_keep_one_history():
         run = jax.shard_map(layer.apply, in_specs=specs, out_specs=specs[:0:-1])
         _, state = jax.jit(run)(*layer[:2], x)
         assert state["amax_history"][-1, 0] == abs(x).max()
+
+
+def test_64_bit_mode():
+    x = normal(0, (32, 64))
+    ours, flaxs = build(OURS[nnx], "Dense", x, 32, **FP8), build(nnx, "Dense", x, 32)
+    with jax.enable_x64():
+        out, state, _ = jax.jit(functools.partial(step, ours.apply))(*ours[:2], x)
+    assert_same(out, flaxs.apply(*flaxs[:2], x)[0], ROUNDING)
+    assert state["amax_history"].dtype == jnp.float32

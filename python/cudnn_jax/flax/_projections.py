@@ -5,15 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from cudnn_jax._primitive import config
 from cudnn_jax._primitive.sharding import vary_together
 from cudnn_jax.flax._hooks import has_hook
 
 NAMES = ("query", "key", "value")
 
 
-def hooks(dense: Any) -> dict[str, Any]:
+def hooks(dense: Any, implementation: config.Implementation | None) -> dict[str, Any]:
     """For one call of a general dense layer that sums its input's last axis."""
-    if has_hook(dense, "dot_general"):
+    if has_hook(dense, "dot_general") or config.current(implementation).implementation == "xla":
         return {}
     biases = []
 
@@ -25,7 +26,7 @@ def hooks(dense: Any) -> dict[str, Any]:
     def dot_general(x: jax.Array, kernel: jax.Array, *arguments: Any, **options: Any) -> jax.Array:
         bias, heads = biases.pop(), kernel.shape[1:]
         specs = (jax.typeof(each).sharding.spec for each in jax.tree.leaves((kernel, bias)))
-        is_sharded = any(any(spec[-len(heads) :]) for spec in specs)
+        is_sharded = any(any(spec.partitions[-len(heads) :]) for spec in specs)
         if not is_sharded and options.get("out_sharding") is None:
             # cuBLAS adds a bias only along a single axis.
             x, kernel = _apart(*vary_together([x, jax.lax.collapse(kernel, 1)]))

@@ -35,6 +35,21 @@ class TestMatmul(ProductSuite):
 
 
 @pytest.mark.thorough
+class TestMatmulWithOurKernelBackward(TestMatmul):
+    """Only a timing pairs it with cuDNN's forward pass, so here it takes cuDNN's place."""
+
+    case = Case("matmul", TestMatmul.case.shapes, {"activation": "gelu"})
+
+    @pytest.fixture(autouse=True)
+    def _in_cudnns_place(self, monkeypatch):
+        offered = self.op.backward.implementations
+        monkeypatch.setitem(offered, "cudnn", offered["triton"])
+        jax.clear_caches()
+        yield
+        jax.clear_caches()
+
+
+@pytest.mark.thorough
 class TestMatmulInFp8(ProductSuite):
     case = Case(
         "matmul",

@@ -84,11 +84,13 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
 
     @nn.compact
     def __call__(self, *inputs: Any, mask: Any = None, **options: Any) -> jax.Array:
+        implementation = options.get("implementation", self.implementation)
+
         def project(method: Any, arguments: Any, keywords: Any, context: Any) -> Any:
             dense = context.module
             is_ours = context.method_name == "__call__" and dense.parent is self
             if is_ours and dense.name in _projections.NAMES:
-                method = inherited(dense.__call__, **_projections.hooks(dense))
+                method = inherited(dense.__call__, **_projections.hooks(dense, implementation))
             return method(*arguments, **keywords)
 
         with nn.intercept_methods(project):

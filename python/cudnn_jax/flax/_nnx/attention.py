@@ -83,8 +83,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self.implementation = implementation
 
     def __call__(self, *inputs: Any, mask: Any = None, **options: Any) -> jax.Array:
+        implementation = options.get("implementation", self.implementation)
         projections = {
-            name: view(dense, **_projections.hooks(dense))
+            name: view(dense, **_projections.hooks(dense, implementation))
             for name in _projections.NAMES
             if _is_as_built(dense := getattr(self, name))
         }

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cudnn_jax._primitive.declaration import Arrays, Op, Pass, Request, cotangent
 from cudnn_jax._primitive.precision import Frozen, wide
@@ -119,7 +120,7 @@ def _plus_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 def saturated(x: jax.Array, dtype: Any) -> jax.Array:
     """A conversion to FP8 would give NaN beyond its range."""
     if jnp.dtype(dtype).name in FP8:
-        largest = float(jnp.finfo(dtype).max)
+        largest = np.float32(jnp.finfo(dtype).max)
         x = jax.lax.clamp(-largest, x.astype(jnp.float32), largest)
     return x.astype(dtype)
 
