@@ -110,8 +110,10 @@ def _fp8() -> Row:
         return result.out, result.amax
 
     def plain(a: jax.Array, b: jax.Array, _: jax.Array, scale: jax.Array) -> Any:
-        a, b = (x.astype(jnp.bfloat16) * scale.astype(jnp.bfloat16) for x in (a, b))
-        out = jax.nn.gelu(a @ b)
+        # With no algorithm named, XLA would widen the factors.
+        options: Any = {"precision": "ANY_F8_ANY_F8_F32_FAST_ACCUM"}
+        product = jnp.matmul(a, b, **options, preferred_element_type=jnp.bfloat16)
+        out = jax.nn.gelu(product * (scale * scale).astype(jnp.bfloat16))
         return out, jnp.abs(out).max().astype(jnp.float32)
 
     def narrowed(a: jax.Array, b: jax.Array, bias: jax.Array) -> list[jax.Array]:

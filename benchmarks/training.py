@@ -138,8 +138,8 @@ def _initial(types: Any) -> Any:
     """Flax's initializers would take longer to compile than the step."""
 
     def leaf(seed: int, path: Any, x: Any) -> jax.Array:
-        if x.ndim == 1:
-            words = jax.tree_util.keystr(path)
+        words = jax.tree_util.keystr(path)
+        if x.ndim == 1 or "history" in words:
             value = 0.1 if "widen" in words else 1  # A ResNet's blocks start near the identity.
             return jnp.full(x.shape, value * ("scale" in words or "var" in words), x.dtype)
         deviation = math.prod(x.shape[:-1]) ** -0.5 if x.ndim == 4 else 0.02

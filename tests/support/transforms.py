@@ -59,8 +59,8 @@ class TransformSuite:
     """A factor of the first input that makes the op give NaN."""
     shards_talk = False
     """Whether the forward pass needs an all-reduce."""
-    lanes_differ_by = 2**-6
-    """How far it is from summing the lanes' cotangents to summing their gradients."""
+    gradients_differ_by = 2**-6
+    """Where a cotangent is rounded otherwise, as when lanes sum it or XLA fuses into it."""
 
     @pytest.fixture(autouse=True)
     def _kernels(self):
@@ -214,7 +214,7 @@ class TransformSuite:
                 function = jax.vmap(function, ({n: 0 if n == name else None for n in inputs},))
             return jax.jit(self.both(function))(inputs)
 
-        assert_same(nested(self.kernel), nested(self.definition), self.lanes_differ_by)
+        assert_same(nested(self.kernel), nested(self.definition), self.gradients_differ_by)
 
     @pytest.mark.parametrize(("saved", "forward_calls"), [(True, 1), (False, 2)])
     def test_checkpoint(self, saved, forward_calls):
@@ -276,7 +276,8 @@ class TransformSuite:
                 assert axis_type == AxisType.Auto or jax.typeof(out).sharding.spec == out_spec
                 self.assert_runs_on_shards(self.gradient(self.kernel), placed)
                 self.assert_only_sums(self.kernel, placed)
-                assert_same(jax.jit(self.both(self.definition))(placed), expected)
+                plain = jax.jit(self.both(self.definition))(placed)
+                assert_same(plain, expected, self.gradients_differ_by)
         with jax.set_mesh(mesh):
             assert_same(self.both(self.kernel)(placed), expected)
 

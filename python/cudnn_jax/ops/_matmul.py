@@ -190,12 +190,11 @@ def _parse(
 
 def _linear(arrays: Arrays, options: op.Options) -> Arrays:
     a, b = arrays["a"], arrays["b"]
-    terms = {name: arrays.get(name) for name in ("a_scale", "b_scale", "skip", "bias")}
-    if "a_scale" in arrays and arrays["a_scale"].ndim == 1:
-        terms["a_scale"] = arrays["a_scale"][:, None]
+    scales: Arrays = {name: arrays[name] for name in ("a_scale", "b_scale") if name in arrays}
+    if "a_scale" in scales and scales["a_scale"].ndim == 1:
+        scales["a_scale"] = scales["a_scale"][:, None]
     if options.own:
-        scales: Any = jax.lax.stop_gradient([terms.pop("a_scale"), terms.pop("b_scale")])
-        product = quantized.product(options, a, b, *scales)
+        product = quantized.product(options, a, b, *jax.lax.stop_gradient([*scales.values()]))
     else:
-        product = op.multiply(a, b, options)
-    return {"linear": op.affine(product, terms)}
+        product = op.multiply_scaled(a, b, scales, options)
+    return {"linear": op.affine(product, {name: arrays.get(name) for name in ("skip", "bias")})}

@@ -77,6 +77,22 @@ def test_any_sizes_and_pairs_of_dtypes(shape, dtypes):
     assert_same(matmul(a, b, b_scale=2**-6), wide(a) @ wide(b) / 64, 2**-8)
 
 
+@pytest.mark.parametrize(
+    "shapes",
+    machine.sampled(
+        [[(3, 1, 40, 24), (2, 24, 9)], [(1, 64), (64, 32)], [(64, 1), (1, 8)], [(2, 2), (2, 2)]], 2
+    ),
+    ids=str,
+)
+@pytest.mark.parametrize("dtypes", [(E4M3, E5M2), (E5M2, E5M2)], ids=str)
+def test_xla_multiplies_fp8_of_any_size(shapes, dtypes):
+    a, b = map(normal, (0, 1), shapes, dtypes)
+    run = functools.partial(matmul, a, b, a_scale=0.3, implementation="xla")
+    out, pull_back = jax.vjp(lambda scale: run(b_scale=scale), jnp.float32(7))
+    expected = wide(a) @ wide(b) * 0.3
+    assert_same((out, *pull_back(out)), (7 * expected, 7 * np.square(expected).sum()))
+
+
 @pytest.mark.parametrize("dtype", ["int8", E4M3])
 def test_narrow_weights_are_widened_inside_the_kernel(dtype):
     x, weight = normal(0, (2, 24, 128)), (30 * normal(1, (128, 64))).astype(dtype)

@@ -146,12 +146,28 @@ def test_the_kernel_compiles_for_an_h100_and_refuses_an_a100():
 
 
 @pytest.mark.gpu
-def test_cublas_takes_all_three_products_in_fp8():
+@pytest.mark.parametrize("has_triton_gemm", [True, False])
+@pytest.mark.parametrize(
+    ("options", "count"), [({}, 3), ({"quantize_gradient": None, "implementation": "xla"}, 1)]
+)
+def test_cublas_takes_the_products_in_fp8(options, count, has_triton_gemm):
     a, b = normal(0, (2, 256, 512)), normal(1, (512, 256))
-    text = (
-        jax.jit(lambda a, b: (y := jax.vjp(matmul, a, b))[1](y[0])).lower(a, b).compile().as_text()
-    )
-    assert text.count('"__cublas$lt$matmul$f8"') == 3
+
+    def run(function, a, b):
+        out, pull_back = jax.vjp(function, a, b)
+        return out, pull_back(out)
+
+    ours = jax.jit(functools.partial(run, functools.partial(matmul, **options)))
+    program = ours.lower(a, b).compile({"xla_gpu_enable_triton_gemm": has_triton_gemm})
+    assert program.as_text().count('"__cublas$lt$matmul$f8"') == count
+    assert_same(program(a, b), run(jnp.matmul, a, b), 2**-3)
+
+
+@pytest.mark.gpu
+def test_a_weights_gradient_keeps_growing_over_many_rows():
+    a, b = jnp.ones((2**17, 256), "bfloat16"), jnp.ones((256, 256), "bfloat16")
+    gradient = jax.jit(jax.grad(lambda b, a: matmul(a, b).astype("float32").sum()))
+    assert (gradient(b, a) == len(a)).all()
 
 
 @pytest.mark.large

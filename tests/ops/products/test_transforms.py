@@ -58,7 +58,7 @@ class TestMatmulInFp8(ProductSuite):
     )
     implementation = "triton"
     stages = ("round_to_fp8_forward",)
-    lanes_differ_by = 2**-3
+    gradients_differ_by = 2**-3
 
     @property
     def op(self):

@@ -14,7 +14,7 @@ from cudnn_jax._primitive.precision import Frozen, wide
 from cudnn_jax._primitive.sharding import explicit_sharding
 from cudnn_jax._runtime.step import FP8, Unsupported
 from cudnn_jax.graph._rewriting import fused
-from cudnn_jax.ops._products import activation
+from cudnn_jax.ops._products import activation, cublas
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,16 +81,38 @@ def _as_pass(definition: Callable[[Arrays, Options], Arrays]) -> Pass:
 
 
 def multiply(a: jax.Array, b: jax.Array, options: Options) -> jax.Array:
-    is_fp8 = {a.dtype.name, b.dtype.name} <= set(FP8)
-    a, b = (x.astype(options.factor_dtype) for x in (a, b))
-    if is_fp8 and options.is_for_xla:
-        # XLA gives scaled FP8 factors to cuBLAS. On plain ones it tunes kernels for half a minute.
-        one = jax.lax.optimization_barrier(jnp.ones((), a.dtype))
-        a, b = a * one, b * one
-    with jax.numpy_rank_promotion("allow"):
-        return jnp.matmul(
-            a, b, precision=options.precision, preferred_element_type=options.product_dtype
-        )
+    def matmul(a: jax.Array, b: jax.Array, precision: Frozen) -> jax.Array:
+        with jax.numpy_rank_promotion("allow"):
+            return jnp.matmul(
+                a, b, precision=precision, preferred_element_type=options.product_dtype
+            )
+
+    plain = matmul(
+        a.astype(options.factor_dtype), b.astype(options.factor_dtype), options.precision
+    )
+    if not _is_for_cublas(a, b, options):
+        return plain
+    return cublas.in_fp8(
+        plain,
+        functools.partial(matmul, *jax.lax.stop_gradient((a, b))),
+        (a.dtype, b.dtype),
+        (*a.shape[-2:], b.shape[-1]),
+        is_precise=options.precision != jax.lax.Precision.DEFAULT,
+    )
+
+
+def multiply_scaled(a: jax.Array, b: jax.Array, scales: Arrays, options: Options) -> jax.Array:
+    product = multiply(a, b, options)
+    exact = affine(product, scales)
+    if not scales or any(x.ndim for x in scales.values()) or not _is_for_cublas(a, b, options):
+        return exact
+    # In the product's dtype, XLA gives the scale to cuBLAS, and with it what follows.
+    scale = functools.reduce(jnp.multiply, map(wide, scales.values())).astype(product.dtype)
+    return cublas.standing_for(exact.astype(product.dtype), product * scale)
+
+
+def _is_for_cublas(a: jax.Array, b: jax.Array, options: Options) -> bool:
+    return options.is_for_xla and {a.dtype.name, b.dtype.name} <= set(FP8)
 
 
 def affine(product: jax.Array, terms: Mapping[str, jax.Array | None]) -> jax.Array:

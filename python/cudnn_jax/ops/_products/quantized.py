@@ -44,8 +44,8 @@ def filling_scale(amax: jax.Array, dtype: Any) -> jax.Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def product(options: op.Options, a: Any, b: Any, a_scale: Any, b_scale: Any) -> jax.Array:
     dtype = cast(Rounding, options.own).factors
-    stored = op.multiply(_rounded(a, a_scale, dtype), _rounded(b, b_scale, dtype), options)
-    return op.affine(stored, {"a_scale": a_scale, "b_scale": b_scale})
+    stored = _rounded(a, a_scale, dtype), _rounded(b, b_scale, dtype)
+    return op.multiply_scaled(*stored, {"a_scale": a_scale, "b_scale": b_scale}, options)
 
 
 @product.defjvp

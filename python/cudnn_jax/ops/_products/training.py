@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Op, Pass, Request
 from cudnn_jax._primitive.sharding import explicit_sharding
-from cudnn_jax.ops._products import op
+from cudnn_jax.ops._products import cublas, op
 from cudnn_jax.ops._products.quantized import Rounding, filling_scale
 from cudnn_jax.ops._products.rounding import to_fp8
 
@@ -82,7 +83,7 @@ def _gradients(
     d_columns = _Factor(jnp.moveaxis(d_product, -1, 0), d_fp8["transposed"], scale)
     a_columns = _Factor(jnp.moveaxis(a, -1, 0), arrays["a_transposed"], a_scale)
     d_a = _contract(d_rows, _Factor(b, arrays["b_rounded"], b_scale), options, like=a)
-    d_b = _contract(a_columns, d_columns, options, like=b)
+    d_b = _contract(a_columns, d_columns, options, like=b, is_long=True)
     return d_a.astype(a.dtype), d_b.astype(b.dtype)
 
 
@@ -92,36 +93,38 @@ def _operands(arrays: Arrays) -> tuple[jax.Array, ...]:
 
 
 def _power_of_two(scale: jax.Array) -> jax.Array:
-    """The next one up. It is exact in bfloat16, in which XLA hands it to cuBLAS, and values that
+    """The next one up. It is exact in bfloat16, in which XLA applies it, and values that
     stay in range round alike under any such scale, and so on any number of devices."""
     scale = jax.lax.stop_gradient(scale).astype(jnp.float32)
     return jax.lax.reduce_precision(1.499 * scale, exponent_bits=8, mantissa_bits=0)
 
 
-def _contract(x: _Factor, y: _Factor, options: op.Options, like: Any = None) -> jax.Array:
+def _contract(
+    x: _Factor, y: _Factor, options: op.Options, like: Any = None, *, is_long: bool = False
+) -> jax.Array:
     """Over all axes of `y` but its first, which are the last of `x`."""
     dtype, shared = options.product_dtype, tuple(range(1 - y.stored.ndim, 0))
-    left, right = (
-        _standing_for(
+    multiply = functools.partial(
+        jnp.tensordot,
+        axes=(shared, shared),
+        preferred_element_type=dtype,
+        out_sharding=None if like is None else explicit_sharding(like),
+    )
+    widened = (
+        cublas.standing_for(
             each.exact.astype(dtype), each.stored.astype(dtype) * each.scale.astype(dtype)
         )
         for each in (x, y)
     )
-    return jnp.tensordot(
-        left,
-        right,
-        (shared, shared),
-        precision=options.precision,
-        out_sharding=None if like is None else explicit_sharding(like),
+    scale = (x.scale * y.scale).astype(dtype)
+    columns, *summed = y.stored.shape
+    return cublas.in_fp8(
+        multiply(*widened, precision=options.precision),
+        lambda algorithm: multiply(x.stored, y.stored, precision=algorithm) * scale,
+        (x.stored.dtype, y.stored.dtype),
+        (math.prod(x.stored.shape[: shared[0]]), math.prod(summed), columns),
+        is_precise=is_long or options.precision != jax.lax.Precision.DEFAULT,
     )
-
-
-@jax.custom_jvp
-def _standing_for(exact: jax.Array, rounded: jax.Array) -> jax.Array:
-    return rounded
-
-
-_standing_for.defjvp(lambda primals, tangents: (_standing_for(*primals), tangents[0]))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
