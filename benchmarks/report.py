@@ -62,6 +62,13 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
 - **`norm/instance`, forward + backward.** Here the cotangent does not depend on the output, so XLA
   reads `x` once for the output and for the backward sums. A model cannot do that. With a barrier
   between the passes, ours is the faster.
+- **`resnet50/3` and `resnet50/4` forward, `resnet50/17` forward + backward.** XLA runs both
+  candidates, as the same launches. The calls are so short that the host may disturb their timing.
+- **`model/resnet` with the import alone.** XLA cannot fuse the ReLU and the skip into our batch
+  norm. Given them as arguments, it is faster than stock Flax.
+
+FP8 gains little over a whole step. Its rounding moves a gigabyte in each of Llama's layers, and
+with the scales it doubles the launches. Attention, the head and the optimizer do not change.
 
 A fused activation gains less in forward + backward than forward. XLA computes it there in the pass
 that computes its derivative, which a model cannot do. Our backward pass is two products and that
@@ -84,11 +91,11 @@ the host's dispatch would limit it, so each candidate is called {repeats} times 
 
 "Of limit" is the least time that the row's arithmetic or memory traffic allows, over ours. The
 limits are measured at the start of a run; the last gave {flops:.0f} TFLOP/s for a large product,
-and {bytes:.2f} TB/s for a copy. A row that only reads can pass the copy's rate. Each array counts
-once, except that batch, instance and group norms must read their inputs twice. That overstates the
-share of a strided 1x1 convolution, which skips most of its input, and understates that of
-`norm/residual`, whose two cotangents are one array. The share of a backward pass alone comes from
-the difference between the two tables.
+and {bytes:.2f} TB/s for a copy. A row that only reads can pass the copy's rate, and one in FP8 the
+product's. Each array counts once, except that batch, instance and group norms must read their
+inputs twice. That overstates the share of a strided 1x1 convolution, which skips most of its input,
+and understates that of `norm/residual`, whose two cotangents are one array. The share of a backward
+pass alone comes from the difference between the two tables.
 
 A baseline is another call of ours, timed in the same turns: mostly the same without the row's
 option. Where no peer has the option, "plain JAX" is `implementation="xla"`, or in a block-sparse
