@@ -194,7 +194,17 @@ def test_projections_keep_their_biases_and_the_users_hooks(api, tokens):
         assert run(OURS[api])[1] == 0
 
 
-@pytest.mark.parametrize("spec", [jax.P(reduced={"x"}), jax.P(None, None, "y")], ids=str)
+REDUCED = pytest.param(
+    jax.P(reduced={"x"}),
+    marks=pytest.mark.xfail(
+        jax.__version_info__ < (0, 11),
+        reason="JAX 0.10 cannot reshape a reduced array",
+        raises=ValueError,
+    ),
+)
+
+
+@pytest.mark.parametrize("spec", [REDUCED, jax.P(None, None, "y")], ids=str)
 def test_projections_keep_flaxs_types_on_an_explicit_mesh(spec, tokens):
     def types(module):
         queries = []

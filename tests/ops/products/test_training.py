@@ -100,7 +100,8 @@ def test_the_epilogue_and_the_maxima_are_those_of_any_matmul():
     )
     result = matmul(a, b, return_amax=True)
     assert (result.a_amax, result.b_amax) == (abs(a).max(), abs(b).max())
-    assert result.amax == abs(result.out).max()
+    # XLA may find it before it rounds the result.
+    np.testing.assert_allclose(result.amax, abs(wide(result.out)).max(), rtol=2**-8)
 
 
 def test_nan_reaches_its_row_and_the_amax():
