@@ -48,6 +48,12 @@ class Case:
         function = getattr(ops, f"{self.op}_forward_jax")
         return function(**inputs, **self.options, **options, implementation=implementation)
 
+    def gradients(self, d_out, out, saved, inputs, implementation):
+        """From the public backward function."""
+        function = getattr(ops, f"{self.op}_backward_jax")
+        found = function(d_out, out, saved, **inputs, **self.options, implementation=implementation)
+        return {name: getattr(found, name) for name in inputs}
+
     def reference(self, inputs):
         options = {name: x for name, x in self.options.items() if name != "precision"}
         with jax.numpy_rank_promotion("allow"):

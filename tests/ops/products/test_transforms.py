@@ -20,10 +20,7 @@ class ProductSuite(TransformSuite):
 
     def backward(self, d_out, inputs, implementation):
         out, saved = self.case.ours(inputs, implementation, return_residual=True)
-        function = getattr(ops, f"{self.case.op}_backward_jax")
-        options = self.case.options | {"implementation": implementation}
-        gradients = function(d_out, out, saved, **inputs, **options)
-        return {name: getattr(gradients, name) for name in inputs}
+        return self.case.gradients(d_out, out, saved, inputs, implementation)
 
 
 class TestMatmul(ProductSuite):

@@ -80,10 +80,8 @@ def test_definition_and_backward_function_match(case):
     @functools.partial(jax.jit, static_argnums=0)
     def both(implementation):
         out, saved = case.ours(inputs, implementation, return_residual=True)
-        backward = getattr(ops, f"{case.op}_backward_jax")
-        options = case.options | {"implementation": implementation}
-        gradients = backward(normal(99, out.shape), out, saved, **inputs, **options)
-        return {"out": out} | {name: getattr(gradients, name) for name in inputs}
+        d_out = normal(99, out.shape)
+        return {"out": out} | case.gradients(d_out, out, saved, inputs, implementation)
 
     assert_same(both("xla"), expected)
     assert_same(both("cudnn"), expected)
@@ -117,10 +115,8 @@ def test_few_channels_are_merged_and_each_nan_stays_in_its_windows(seed):
 
 def backward_on(implementation, case, inputs):
     out, saved = case.ours(inputs, "xla", return_residual=True)
-    backward = getattr(ops, f"{case.op}_backward_jax")
-    options = case.options | {"implementation": implementation}
-    gradients = backward(normal(99, out.shape).astype(out.dtype), out, saved, **inputs, **options)
-    return {name: getattr(gradients, name) for name in inputs}
+    d_out = normal(99, out.shape).astype(out.dtype)
+    return case.gradients(d_out, out, saved, inputs, implementation)
 
 
 RAGGED = {"a": (2, 70, 16), "b": (16, 131), "bias": (131,), "skip": (70, 131)}
