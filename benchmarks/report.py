@@ -67,7 +67,7 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
 - **`model/resnet` with the import alone.** XLA cannot fuse the ReLU and the skip into our batch
   norm. Given them as arguments, it is faster than stock Flax.
 
-FP8 gains little over a whole step. Its rounding moves a gigabyte in each of Llama's layers, and
+FP8 gains little over a whole step. Its rounding takes a tenth of Llama's kernel time, and
 with the scales it doubles the launches. Attention, the head and the optimizer do not change.
 
 A fused activation gains less in forward + backward than forward. XLA computes it there in the pass
