@@ -28,7 +28,7 @@ def in_fp8(
 ) -> jax.Array:
     """`plain`, with its derivatives, but computed by `multiply` where tensor cores can.
 
-    `sizes` are M, K and N. Unless it `is_precise`, a sum has the tensor cores' 14 bits or so.
+    `sizes` are M, K and N. Unless it `is_precise`, a sum has less than float32's precision.
     """
     # XLA refuses the algorithm for a vector, which is what a shard may be left with.
     is_matrix = all(isinstance(size, int) and size > jax.device_count() for size in sizes)
