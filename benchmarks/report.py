@@ -17,6 +17,7 @@ _FAMILIES = {
     "Attention on our own kernels": ("sparse/", "flex/"),
     "Fusions": ("conv/", "matmul/", "fuse/", "resnet50/"),
     "Norms, pooling and causal convolution": ("norm/", "pool/", "causal/"),
+    "Mixtures of experts": ("grouped/", "glu/", "moe/"),
 }
 _CANDIDATES = (
     OURS,
@@ -129,10 +130,11 @@ eagerly, channels last. Each is timed if it is installed.
 
 def _table(records: list[dict[str, Any]]) -> str:
     peers = sorted({name for r in records for name in (*r["microseconds"], *r["notes"])} - {OURS})
-    is_tuned = any(record["runs_on"] for record in records)
+    titles = {"runs_on": "Runs on", "baselines": "Our time over a baseline's"}
+    further = [field for field in titles if any(record[field] for record in records)]
     lines = [["Row", "Shape", OURS, *peers, "Against the fastest peer", "Of limit"]]
-    lines[0].append("Runs on" if is_tuned else "Our time over a baseline's")
-    lines.append(["---"] * 2 + ["--:"] * (len(peers) + 3) + ["---"])
+    lines[0] += [titles[field] for field in further]
+    lines.append(["---"] * 2 + ["--:"] * (len(peers) + 3) + ["---"] * len(further))
     for record in records:
         cells = {name: f"{time:,.0f}" for name, time in record["microseconds"].items()}
         for name, note in record["notes"].items():
@@ -153,7 +155,7 @@ def _table(records: list[dict[str, Any]]) -> str:
                 *(cells.get(name, "") for name in (OURS, *peers)),
                 f"{speedup:.2f}, {verdict}",
                 of_limit,
-                ", ".join(record["runs_on"] or shares),
+                *(", ".join(shares if each == "baselines" else record[each]) for each in further),
             ]
         )
     return _markdown(lines)

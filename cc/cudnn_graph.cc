@@ -50,6 +50,7 @@ void AddNode(Graph& graph, const Node& node, FrontendTensors& tensors) {
       {"conv", AddConvolution},
       {"conv_data_gradient", AddConvolution},
       {"conv_weight_gradient", AddConvolution},
+      {"grouped_matmul", AddGroupedMatmul},
       {"matmul", AddMatmul},
       {"norm", AddNorm},
       {"norm_backward", AddNormBackward},

@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 from huggingface_hub import snapshot_download
 
-from examples import generate_gpt2, train_llama, train_resnet
+from examples import generate_gpt2, train_experts, train_llama, train_resnet
 from tests.support import machine
 from tests.support.compare import assert_same, normal
 
@@ -57,6 +57,15 @@ def test_llama_learns_alike_in_every_style():
     )
     assert first[-1] < first[0] - 0.5
     np.testing.assert_allclose(others, [first] * 2, 2e-3)
+
+
+def test_experts_learn_alike_on_any_number_of_devices():
+    text = b"pack my box with five dozen liquor jugs. " * 20
+    counts, dtype = ([1], "bfloat16") if machine.HAS_GPU else ([1, 4], "float32")
+    first, *others = (train_experts.train(text, count, 20, 256, dtype) for count in counts)
+    assert first[-1] < first[0] / 2
+    for losses in others:
+        np.testing.assert_allclose(losses, first, 1e-2)
 
 
 def test_resnet_reads_digits():

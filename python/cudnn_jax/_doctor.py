@@ -91,6 +91,16 @@ PROBES = {
         functools.partial(ops.matmul_forward_jax, activation="gelu"), [(64, 32), (32, 48), (48,)]
     ),
     "gemm_glu": Probe(ops.gemm_glu_forward_jax, [(64, 32), (32, 48), (32, 48)]),
+    "grouped_gemm": Probe(
+        functools.partial(ops.grouped_gemm_forward_jax, group_sizes=np.array([100, 0, 50])),
+        [(160, 32), (3, 32, 48)],
+        kernel="triton",
+    ),
+    "grouped_gemm_glu": Probe(
+        functools.partial(ops.grouped_gemm_glu_forward_jax, group_sizes=np.array([100, 0, 50])),
+        [(160, 32), (3, 32, 48), (3, 32, 48)],
+        kernel="triton",
+    ),
     **{
         f"{kind}_norm": Probe(
             getattr(ops, f"{kind}_norm_forward_jax"), [(2, 24, 64), (64,), (64,)], kernel="triton"

@@ -1,5 +1,6 @@
 """Over 2**31 elements. Samples are independent, so the first and the last are checked alone."""
 
+import contextlib
 import functools
 
 import jax
@@ -54,3 +55,28 @@ def test_a_state_beyond_32_bit_offsets():
     )
     expected = update(x, jnp.ones_like(x, shape=(2, 3, 8192)), weight, implementation="xla")
     assert_same([result.out, result.state[-1], result.state[0]], [expected.out, *expected.state])
+
+
+@pytest.mark.parametrize("context", [contextlib.nullcontext, cudnn_jax.testing.emulate])
+@pytest.mark.parametrize(("rows", "experts"), [(2**20 + 512, 2), (2**16, 520)])
+def test_groups_beyond_32_bit_offsets(rows, experts, context):
+    """Only the last expert has the last rows, and only those have a cotangent."""
+    a, b = normal(0, (256, 2048)), normal(1, (1, 2048, 2048)) / 45
+
+    def ends(a, b, sizes, implementation):
+        product = functools.partial(ops.grouped_gemm_forward_jax, implementation=implementation)
+        out, pull_back = jax.vjp(lambda a, b: product(a, b, sizes), a, b)
+        d_a, d_b = pull_back(a)
+        return out[-256:], d_a[-256:], d_b[-1]
+
+    @jax.jit
+    def large(a, b):
+        sizes = jnp.zeros(experts, int).at[0].set(rows - 256).at[-1].set(256)
+        a, b = (
+            jnp.pad(x, [(n - len(x), 0)] + [(0, 0)] * (x.ndim - 1))
+            for x, n in ((a, rows), (b, experts))
+        )
+        return ends(a, b, sizes, "triton")
+
+    with context():
+        assert_same(large(a, b), ends(a, b, [256], "xla"))

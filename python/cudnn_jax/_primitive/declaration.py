@@ -80,6 +80,8 @@ class Op:
     """Names the implementation to try first, given the types of a shard's inputs."""
     is_tuned: bool = False
     """Whether the definition is as good a candidate as any, so that a timing has to choose."""
+    examples: Callable[[Arrays], Arrays] | None = None
+    """Given a timing's random operands, it replaces those that decide the work, such as sizes."""
     xla_suffices: bool = False
     """Whether XLA makes the same call to cuDNN, so that only a named implementation is timed."""
     margin: float = MARGIN

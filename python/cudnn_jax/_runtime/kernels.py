@@ -166,13 +166,15 @@ def compiled(step: Step, capability: int) -> Step:
         raise Unsupported(f"it needs compute capability {_OLDEST_GPU / 10} or later")
     import triton
     from triton.backends.compiler import GPUTarget
+    from triton.experimental.gluon._runtime import GluonASTSource
 
     tensors, constants = arguments(step)
     signature = dict.fromkeys(function.arg_names, "constexpr")
     signature |= {name: f"*{TRITON_TYPES[t.dtype]}" for name, t in tensors.items()}
     aligned = {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name in tensors}
     constants = {name: _Record.around(value) for name, value in constants.items()}
-    source = triton.compiler.ASTSource(function, signature, constants, aligned)
+    language = GluonASTSource if function.is_gluon() else triton.compiler.ASTSource
+    source = language(function, signature, constants, aligned)
     with _compiling:
         target = GPUTarget("cuda", capability, _WARP_SIZE)
         try:

@@ -2,9 +2,11 @@
 
 import flax.nnx
 
+from cudnn_jax.flax._experts import Routing
 from cudnn_jax.flax._hooks import names_of
 from cudnn_jax.flax._masks import Mask, combine_masks, make_attention_mask, make_causal_mask
 from cudnn_jax.flax._nnx.attention import MultiHeadAttention, dot_product_attention
+from cudnn_jax.flax._nnx.experts import MixtureOfExperts
 from cudnn_jax.flax._nnx.layers import (
     BatchNorm,
     Conv,
@@ -28,8 +30,10 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "Mask",
+    "MixtureOfExperts",
     "MultiHeadAttention",
     "RMSNorm",
+    "Routing",
     "avg_pool",
     "combine_masks",
     "dot_product_attention",

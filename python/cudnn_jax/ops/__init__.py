@@ -26,6 +26,12 @@ from cudnn_jax.ops._flex_attention.api import (
 )
 from cudnn_jax.ops._flex_attention.intervals import KeyIntervals
 from cudnn_jax.ops._gemm_glu import gemm_glu_backward_jax, gemm_glu_forward_jax
+from cudnn_jax.ops._grouped_gemm.api import (
+    grouped_gemm_backward_jax,
+    grouped_gemm_forward_jax,
+    grouped_gemm_glu_backward_jax,
+    grouped_gemm_glu_forward_jax,
+)
 from cudnn_jax.ops._matmul import matmul_backward_jax, matmul_forward_jax
 from cudnn_jax.ops._norms.api import (
     batch_norm_backward_jax,
@@ -77,6 +83,10 @@ __all__ = [
     "gemm_glu_forward_jax",
     "group_norm_backward_jax",
     "group_norm_forward_jax",
+    "grouped_gemm_backward_jax",
+    "grouped_gemm_forward_jax",
+    "grouped_gemm_glu_backward_jax",
+    "grouped_gemm_glu_forward_jax",
     "instance_norm_backward_jax",
     "instance_norm_forward_jax",
     "kv_cache_update_forward_jax",

@@ -9,13 +9,12 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from cudnn_jax._primitive.config import Implementation
-from cudnn_jax._primitive.declaration import Arrays
-from cudnn_jax.graph._kinds import ACTIVATIONS
-from cudnn_jax.graph._program import Program
+from cudnn_jax._primitive.declaration import Arrays, Direction, Op, Pass
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import for_backward
+from cudnn_jax.ops._grouped_gemm import dense
 from cudnn_jax.ops._matmul import product_dims
-from cudnn_jax.ops._products import arguments, op
+from cudnn_jax.ops._products import arguments, gating, op
 
 _SIDES = ("gate", "up")
 
@@ -58,8 +57,9 @@ def gemm_glu_forward_jax(
       x: `[..., M, K]`.
       gate_weight: `[..., K, N]`, as is `up_weight`. The leading dimensions broadcast.
       gate_bias: broadcasts to `[..., M, N]`, as does `up_bias`.
-      activation: a name, or an elementwise function `f(gate, up)` that gives the whole result. It
-        may not close over traced arrays.
+      activation: a name from `jax.nn` for the gate, or gpt-oss's "clamped_swiglu". Or an
+        elementwise function `f(gate, up)` that gives the whole result, and closes over no traced
+        array.
 
     The other arguments are as in `matmul_forward_jax`.
     """
@@ -124,40 +124,23 @@ def _parse(
     out = [*batch, "m", "n"]
     full = dict.fromkeys(factors, (*batch, "k", "n")) | {"x": (*batch, "m", "k")}
     dims = arguments.dims(inputs, full | dict.fromkeys(biases, tuple(out)))
-    declared = op.declare("gemm_glu", _linear, dims, " ".join(out), _SIDES, tuple(out))
+    declared = _declare(dims, tuple(out))
     dtypes = [each.dtype for each in factors.values()]
-    options = arguments.options(dtypes, inputs, _gating(activation), out_dtype, precision)
+    options = arguments.options(dtypes, inputs, gating.parse(activation), out_dtype, precision)
     return arguments.Arguments(declared, inputs, options)
 
 
-def _gating(activation: Any) -> op.Activation:
-    if not callable(activation):
-        named = arguments.named_activation("identity" if activation is None else activation)
-        assert named is not None
-        return op.Activation(_gated(named.function), f"{named.text}(gate) * up")
-    if activation in ACTIVATIONS.values():  # Some would take the up value for their slope.
-        raise TypeError("activation must be a name, such as 'silu', or a function f(gate, up)")
-    element = jax.ShapeDtypeStruct((), "float32")
-    try:
-        program = Program.trace(lambda gate, up: activation(gate, up), element, element)
-    except jax.errors.TracerArrayConversionError:
-        raise TypeError("activation may not close over traced arrays") from None
-    except (TypeError, ValueError, IndexError) as error:
-        raise TypeError(f"activation must take one gate and one up value: {error}") from error
-    if len(program.outputs) != 1 or any(each.shape for each in program.types):
-        raise ValueError("activation must give one number for one gate and one up value")
-    return op.Activation(_elementwise(activation), repr(program))
-
-
 @functools.cache
-def _gated(function: Callable[[jax.Array], jax.Array]) -> Callable[..., jax.Array]:
-    return lambda gate, up: function(gate) * up
+def _declare(dims: tuple[Any, ...], out: tuple[str, ...]) -> Op:
+    declared = op.declare("gemm_glu", _linear, dims, " ".join(out), _SIDES, out)
 
+    def with_ours(direction: Direction) -> Pass:
+        passes, ours = declared.passes(direction), functools.partial(dense.run, direction)
+        return Pass(passes.definition, {**passes.implementations, "triton": ours})
 
-@functools.lru_cache(maxsize=256)
-def _elementwise(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """It sees one element, so that a reduction in it cannot mix those of a shard."""
-    return lambda gate, up: jax.numpy.vectorize(function)(gate, up)
+    return dataclasses.replace(
+        declared, forward=with_ours("forward"), backward=with_ours("backward")
+    )
 
 
 def _linear(arrays: Arrays, options: op.Options) -> Arrays:

@@ -126,6 +126,12 @@ class TestGemmGlu(ProductSuite):
         return _gemm_glu._parse(*self.case.inputs().values(), None, None).op
 
 
+@pytest.mark.thorough
+class TestGemmGluOnOurKernels(TestGemmGlu):
+    implementation = "triton"
+    case = Case("gemm_glu", {"x": (80, 24), "gate_weight": (24, 16), "up_weight": (24, 16)})
+
+
 def test_lanes_that_share_a_weight_are_one_launch(kernels):
     x, weight, bias = TestConvTranspose.case.inputs().values()
     lanes = jax.numpy.stack([x, -x, 2 * x])

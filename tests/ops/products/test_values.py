@@ -71,6 +71,19 @@ def test_matches(case):
         assert_matches(case.ours, case.reference, case.inputs())
 
 
+@pytest.mark.parametrize("case", [*CASES[11:13], glu(activation="gelu")], ids=name)
+def test_gated_unit_on_our_kernels(case):
+    assert_matches(
+        functools.partial(case.ours, implementation="triton"), case.reference, case.inputs()
+    )
+
+
+def test_our_kernels_refuse_a_gated_unit_with_a_bias_for_each_row():
+    inputs = glu().inputs() | {"up_bias": normal(0, (40, 48))}
+    with pytest.raises(cudnn_jax.UnsupportedError, match=r"one up_bias of \[48\]"):
+        glu().ours(inputs, "triton")
+
+
 @pytest.mark.parametrize("case", [CASES[10], CASES[6], CASES[8], CASES[11]], ids=name)
 def test_definition_and_backward_function_match(case):
     inputs = case.inputs()

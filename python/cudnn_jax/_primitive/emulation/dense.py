@@ -50,6 +50,14 @@ def _matmul(inputs: Arrays, _: Dims) -> Arrays:
     return {"y": jnp.matmul(inputs["a"], inputs["b"], precision="highest")}
 
 
+def _grouped_matmul(inputs: Arrays, _: Dims) -> Arrays:
+    y: Any = jnp.nan
+    rows = jnp.arange(inputs["a"].shape[1], dtype=jnp.float32)[None, :, None]
+    for b, start in zip(inputs["b"], inputs["starts"].ravel(), strict=True):
+        y = jnp.where(rows >= start, jnp.matmul(inputs["a"], b[None], precision="highest"), y)
+    return {"y": y}
+
+
 def _pool(
     inputs: Arrays, _: Dims, mode: str, window: Any, strides: Any, before: Any, after: Any
 ) -> Arrays:
@@ -91,6 +99,7 @@ NODES: dict[str, Callable[..., Arrays]] = {
     "conv": _conv,
     "conv_data_gradient": functools.partial(_conv_gradient, "x"),
     "conv_weight_gradient": functools.partial(_conv_gradient, "w"),
+    "grouped_matmul": _grouped_matmul,
     "matmul": _matmul,
     "norm": _norm,
     "norm_backward": _norm_backward,

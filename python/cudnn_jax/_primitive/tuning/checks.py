@@ -15,6 +15,8 @@ _TOLERANCE = 2**-5
 
 def operands(call: Call, types: Sequence[Any], is_exact: jax.Array) -> list[jax.Array]:
     arrays = call.named(samples(types, is_exact))
+    if call.op.examples:
+        arrays |= call.op.examples(arrays)
     if call.passes.definition is None:  # It computes anew what the kernels read from `saved`.
         inputs = {name: x for name, x in arrays.items() if name in call.op.inputs}
         arrays |= call.op.define("forward", inputs, call.options)

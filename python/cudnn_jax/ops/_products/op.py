@@ -24,6 +24,8 @@ class Activation:
     function: Callable[..., jax.Array] = dataclasses.field(repr=False)
     text: str
     """What it computes, in words that are the same in every process."""
+    of_gate: str | None = dataclasses.field(default=None, repr=False)
+    """The name of `f`, if it is `f(gate) * up`."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,8 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+
+from cudnn_jax.ops._lines.registers import Line
 
 SMALLEST_TILE, LARGEST_TILE = 16, 128
 MASK_BITS = 32
@@ -52,18 +53,6 @@ class Tokens:
     @property
     def fills_its_tiles(self) -> bool:
         return self.length % LARGEST_TILE == 0 and self.size == self.width
-
-
-@dataclasses.dataclass(frozen=True)
-class Line:
-    """Computes one register of a `Score` from earlier ones."""
-
-    kind: str
-    a: int = 0
-    b: int = 0
-    c: int = 0
-    dtype: str = "float32"
-    constant: Any = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from cudnn_jax.ops._lines.kernels import evaluate
 from cudnn_jax.ops._sdpa.triton import problem
 from cudnn_jax.ops._sdpa.triton.kernels import scores, tiles
 
@@ -51,7 +52,7 @@ def from_products(products, given, i, j, first_key, interval, is_partial, P: tl.
         query = _position(given.query_positions, given, i, P.queries.length)
         key = _position(given.key_positions, given, j, P.keys.length)
         inputs = logits, query, key, given.batch, given.head
-        registers = scores.evaluate(inputs, given.terms, P.score)
+        registers = evaluate(inputs, given.terms, P.score)
         logits = tl.broadcast(registers[P.score.result], products)[0]
         is_hidden = logits <= P.hiding_score
     if given.bias is not None:

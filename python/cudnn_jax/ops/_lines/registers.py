@@ -1,4 +1,4 @@
-"""Writing the lines of a `Score`: JAX's elementwise primitives, on one number at a time."""
+"""Writing lines: JAX's elementwise primitives, on one number at a time."""
 
 import dataclasses
 import functools
@@ -9,7 +9,6 @@ from typing import Any
 import jax
 
 from cudnn_jax._runtime.step import Unsupported
-from cudnn_jax.ops._sdpa.triton.problem import Line, Score
 
 INT, FLOAT = "int32", "float32"
 _MOST_LINES = 1000
@@ -29,6 +28,18 @@ _SHIFTS = ("shift_left", "shift_right_logical", "shift_right_arithmetic")
 _OTHERS |= {"is_finite", "round", *_SHIFTS}
 
 
+@dataclasses.dataclass(frozen=True)
+class Line:
+    """Computes one register from earlier ones."""
+
+    kind: str
+    a: int = 0
+    b: int = 0
+    c: int = 0
+    dtype: str = "float32"
+    constant: Any = None
+
+
 def carrier(dtype: str) -> str:
     """The type of the register that holds a `dtype`."""
     if dtype not in _CARRIERS:
@@ -39,35 +50,27 @@ def carrier(dtype: str) -> str:
 class Registers:
     """Each method gives the number of a register. Equal lines are written once."""
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: int) -> None:
+        self._inputs = inputs
         self._lines: list[Line] = []
         self._numbers: dict[str, int] = {}
 
-    def finish(
-        self,
-        value: int,
-        slope: int,
-        addresses: tuple[int, ...],
-        derivatives: tuple[int, ...],
-        words: int,
-        hides: bool,
-    ) -> Score:
-        """Without the lines that none of these registers needs."""
-        first = len(Score.INPUTS)
-        needed = {*range(first), value, slope, *addresses, *derivatives}
+    def finish(self, *results: int) -> tuple[tuple[Line, ...], dict[int, int]]:
+        """The lines that these registers need, and the new number of each register."""
+        first = self._inputs
+        needed = {*range(first), *results}
         for number, line in reversed(list(enumerate(self._lines, first))):
             if number in needed:
                 needed |= {line.a, line.b, line.c}
         if len(needed) > _MOST_LINES:
-            raise Unsupported(f"it takes at most {_MOST_LINES} operations for each score")
+            raise Unsupported(f"it takes at most {_MOST_LINES} operations for each number")
         new = {old: place for place, old in enumerate(sorted(needed))}
         lines = tuple(
             dataclasses.replace(line, a=new[line.a], b=new[line.b], c=new[line.c])
             for number, line in enumerate(self._lines, first)
             if number in needed
         )
-        addresses, derivatives = (tuple(new[x] for x in old) for old in (addresses, derivatives))
-        return Score(lines, new[value], new[slope], addresses, derivatives, words, hides)
+        return lines, new
 
     def constant(self, value: Any, dtype: str) -> int:
         kind = carrier(dtype)
@@ -249,6 +252,6 @@ class Registers:
         a, b, c, *_ = map(int, (*operands, 0, 0, 0))
         line = Line(kind, a, b, c, **fields)
         if repr(line) not in self._numbers:  # As text, NaN equals itself and -0.0 is not 0.0.
-            self._numbers[repr(line)] = len(Score.INPUTS) + len(self._lines)
+            self._numbers[repr(line)] = self._inputs + len(self._lines)
             self._lines.append(line)
         return self._numbers[repr(line)]

@@ -1,0 +1,130 @@
+"""Sending each token to its experts, and adding up what they give."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from cudnn_jax import ops
+from cudnn_jax._primitive.precision import wide
+from cudnn_jax._primitive.sharding import explicit_sharding, vary_together
+
+
+class Routing(NamedTuple):
+    """Each has the leading axes of the tokens."""
+
+    experts: jax.Array
+    """`[..., top_k]`, integers. One that is no expert's number, such as -1, adds nothing."""
+    weights: jax.Array
+    """`[..., top_k]`."""
+    logits: Any = None
+    """`[..., num_experts]`, for a loss that balances the experts."""
+
+
+class Experts(NamedTuple):
+    gate: jax.Array
+    up: jax.Array
+    down: jax.Array
+    gate_bias: jax.Array | None
+    up_bias: jax.Array | None
+    down_bias: jax.Array | None
+
+
+def mix(
+    x: jax.Array, routing: Routing, experts: Experts, axis_name: Any, **options: Any
+) -> jax.Array:
+    """With an `axis_name`, each device along it has its own tokens and its own experts."""
+    tokens = x, routing.experts, routing.weights
+    if axis_name is not None:
+        everyone = jax.lax.all_gather(tokens, axis_name)
+        return jax.lax.psum_scatter(_part(everyone, experts, axis_name, **options), axis_name)
+    if any(map(explicit_sharding, jax.tree.leaves((x, experts)))):
+        return _on_explicit_mesh(tokens, experts, **options)
+    return _part(tokens, experts, None, **options)
+
+
+def _on_explicit_mesh(tokens: Any, experts: Experts, **options: Any) -> jax.Array:
+    """Experts stay where they are. Each device sorts only the tokens that it has, or gathers."""
+
+    def axes(entry: Any) -> tuple[str, ...]:
+        return entry if isinstance(entry, tuple) else (entry,) if entry else ()
+
+    given, stored = (jax.typeof(x).sharding for x in (tokens[0], experts.gate))
+    sharding, split = stored if given.mesh.empty else given, axes(stored.spec[0])
+    kept = [tuple(axis for axis in axes(entry) if axis not in split) for entry in given.spec[:-1]]
+    specs = PartitionSpec(*kept), PartitionSpec(split)
+
+    def of_device(tokens: Any, experts: Experts) -> jax.Array:
+        return jax.lax.psum(_part(tokens, experts, split or None, **options), split)
+
+    mapped = jax.shard_map(
+        of_device,
+        mesh=sharding.mesh,
+        in_specs=specs,
+        out_specs=specs[0],
+        axis_names=set(sharding.mesh.explicit_axes),
+    )
+    placed = map(jax.sharding.reshard, (tokens, experts), (sharding.update(spec=s) for s in specs))
+    return jax.sharding.reshard(mapped(*placed), sharding.update(spec=given.spec))
+
+
+def _part(
+    tokens: Any, experts: Experts, axis_name: Any, activation: Any, **options: Any
+) -> jax.Array:
+    """What this device's experts add to the result."""
+    shape, count = tokens[0].shape, len(experts.gate)
+    x, chosen, weights = (jax.lax.collapse(each[None], 0, -1) for each in tokens)
+    if axis_name is not None:
+        chosen -= count * jax.lax.axis_index(axis_name)
+    # Choices of no expert here go last, as spare rows.
+    chosen = jnp.where((chosen >= 0) & (chosen < count), chosen, count)
+    places = jnp.arange(chosen.size, dtype=jnp.int32)
+    # Left to itself, a sort types the values as the same on all devices, though the keys differ.
+    ordered, order = jax.lax.sort_key_val(*vary_together([chosen.ravel(), places]))
+    numbers = jnp.arange(count + 1, dtype=chosen.dtype)
+    sizes = jnp.diff(jnp.searchsorted(ordered, numbers, method="scan_unrolled"))
+    rows = jnp.zeros_like(order).at[order].set(places, unique_indices=True).reshape(chosen.shape)
+    sources = order // chosen.shape[1]
+
+    hidden = ops.grouped_gemm_glu_forward_jax(
+        _to_rows(*vary_together([x, sources, rows])),
+        experts.gate,
+        experts.up,
+        sizes,
+        gate_bias=experts.gate_bias,
+        up_bias=experts.up_bias,
+        router_weight=weights.ravel().at[order].get(unique_indices=True),
+        activation=activation,
+        **options,
+    )
+    y = ops.grouped_gemm_forward_jax(hidden, experts.down, sizes, **options)
+    y = _to_tokens(*vary_together([y, sources, rows]))
+    if experts.down_bias is not None:  # The router's weights are in `hidden`, and miss the bias.
+        shares = jnp.where(chosen[..., None] == numbers[None, None, :-1], weights[..., None], 0)
+        y += jnp.dot(
+            shares.sum(1).astype(y.dtype), experts.down_bias, precision=options["precision"]
+        )
+    return y.reshape(shape)
+
+
+# Each of these two is the other's transpose. JAX's own would be a scatter, with atomic additions.
+@jax.custom_vjp
+def _to_rows(x: jax.Array, sources: jax.Array, rows: jax.Array) -> jax.Array:
+    return x.at[sources].get(mode="promise_in_bounds")
+
+
+@jax.custom_vjp
+def _to_tokens(y: jax.Array, sources: jax.Array, rows: jax.Array) -> jax.Array:
+    return wide(y.at[rows].get(mode="promise_in_bounds")).sum(1).astype(y.dtype)
+
+
+def _pair(function: Any, transpose: Any) -> None:
+    function.defvjp(
+        lambda x, *indices: (function(x, *indices), indices),
+        lambda indices, cotangent: (transpose(cotangent, *indices), None, None),
+    )
+
+
+_pair(_to_rows, _to_tokens)
+_pair(_to_tokens, _to_rows)

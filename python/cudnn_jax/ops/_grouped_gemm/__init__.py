@@ -1,0 +1,1 @@
+"""Grouped GEMM, alone and as a gated unit."""

@@ -1,0 +1,132 @@
+"""Grouped products in plain JAX, with memory and work that are linear in the rows.
+
+Every array has vmap's lanes in front. `rows` and `groups` number a shard's rows, and the groups of
+its experts, among those of the whole call.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._primitive.precision import wide, wide_dtype
+from cudnn_jax.ops._grouped_gemm.problem import SCALE_BLOCK
+from cudnn_jax.ops._products import op
+from cudnn_jax.ops._products.op import Options
+
+MOST_ROWS = 2**30 - 1
+"""Two such numbers add up within int32."""
+
+
+class Side(NamedTuple):
+    """The names of one product's arrays."""
+
+    weight: str
+    scale: str
+    bias: str
+    result: str
+
+
+PLAIN = (Side("b", "b_scale", "bias", "out"),)
+GATED = tuple(Side(f"{s}_weight", f"{s}_scale", f"{s}_bias", s) for s in ("gate", "up"))
+
+
+def sides(options: Options) -> tuple[Side, ...]:
+    return GATED if options.activation else PLAIN
+
+
+def origin(arrays: Arrays) -> Arrays:
+    """The first row and group of each lane. The sum serves an empty array too."""
+    return {
+        f"first_{name}": arrays[f"{name}s"][..., :1].sum(-1, "int32") for name in ("row", "group")
+    }
+
+
+def edges(arrays: Arrays) -> jax.Array:
+    """`[lanes, E + 1]`: the row at which each expert begins, and that at which the last ends."""
+    first_row, first_group = (x[:, None] for x in origin(arrays).values())
+    sizes = jnp.pad(arrays["group_sizes"].clip(0, MOST_ROWS), ((0, 0), (1, 0)))
+    starts = jax.lax.associative_scan(lambda x, y: jnp.minimum(x + y, MOST_ROWS), sizes, axis=1)
+    groups = first_group + jnp.arange(arrays["groups"].shape[1] + 1, dtype="int32")[None]
+    local = jnp.take_along_axis(starts, groups.clip(0, sizes.shape[1] - 1), 1) - first_row
+    return local.clip(0, arrays["rows"].shape[1])
+
+
+def without_spare_rows(x: jax.Array, arrays: Arrays) -> jax.Array:
+    """Zeros in the rows that no expert here has, whatever they held. `x` is `[lanes, M, ...]`."""
+    bounds, rows = edges(arrays), jnp.arange(arrays["rows"].shape[1], dtype="int32")[None]
+    is_used = (bounds[:, :1] <= rows) & (rows < bounds[:, -1:])
+    return jnp.where(jnp.expand_dims(is_used, range(2, x.ndim)), x, jnp.zeros((), x.dtype))
+
+
+def dequantized(arrays: Arrays, options: Options) -> Arrays:
+    """The factors times their scales, in the dtype in which they are multiplied."""
+
+    def scaled(x: jax.Array, scale: jax.Array, k_axis: int) -> jax.Array:
+        if scale.shape[k_axis] > 1:
+            blocks = jnp.repeat(scale, SCALE_BLOCK, k_axis)
+            scale = jax.lax.slice_in_dim(blocks, 0, x.shape[k_axis], axis=k_axis)
+        if scale.shape[-1] > 1:
+            scale = jnp.repeat(scale, x.shape[-1] // scale.shape[-1], -1)
+        return wide(x) * scale.astype(wide_dtype(x))
+
+    factors = {"a": arrays["a"]} | {side.weight: arrays[side.weight] for side in sides(options)}
+    if "a_scale" in arrays:
+        a, scale = (without_spare_rows(wide(arrays[name]), arrays) for name in ("a", "a_scale"))
+        factors["a"] = scaled(a, scale, -1)
+    for side in sides(options):
+        if side.scale in arrays:
+            factors[side.weight] = scaled(arrays[side.weight], arrays[side.scale], -2)
+    return {name: x.astype(options.factor_dtype) for name, x in factors.items()}
+
+
+def gated(arrays: Arrays, options: Options) -> jax.Array:
+    """From "gate", "up" and "router_weight". Spare rows are left to the caller."""
+    assert options.activation is not None
+    y = options.activation.function(wide(arrays["gate"]), wide(arrays["up"]))
+    if "router_weight" in arrays:
+        y = y * arrays["router_weight"][..., None].astype(y.dtype)
+    return y.astype(options.out_dtype)
+
+
+def forward(arrays: Arrays, options: Options) -> Arrays:
+    if any(name.endswith("scale") for name in arrays):  # A kernel does not round scaled factors.
+        exact = jnp.promote_types(options.factor_dtype, "float32").name
+        options = dataclasses.replace(options, factor_dtype=exact)
+    factors, bounds = dequantized(arrays, options), edges(arrays)
+
+    def product(side: Side) -> jax.Array:
+        b = jnp.broadcast_to(factors[side.weight], (len(bounds), *arrays[side.weight].shape[1:]))
+        of_lane = functools.partial(_product, options=options)
+        return jax.vmap(of_lane)(factors["a"], b, arrays.get(side.bias), bounds)
+
+    results = {side.result: product(side) for side in sides(options)}
+    if not options.activation:
+        return {"out": results["out"].astype(options.out_dtype)}
+    return results | {"out": without_spare_rows(gated(arrays | results, options), arrays)}
+
+
+def _product(
+    a: jax.Array, b: jax.Array, bias: jax.Array | None, bounds: jax.Array, options: Options
+) -> jax.Array:
+    """One batched matmul, of tiles as tall as the mean group. There are at most two an expert."""
+    rows, experts = len(a), len(b)
+    out = jnp.zeros((rows, b.shape[2]), options.product_dtype)
+    if not rows or not experts:
+        return out
+    height = -(-rows // experts)
+    tiles = jnp.arange((rows + experts * (height - 1)) // height, dtype="int32")
+    counts = -(-jnp.diff(bounds) // height)
+    ends = jnp.cumsum(counts)
+    expert = jnp.searchsorted(ends, tiles, "right", method="compare_all").clip(max=experts - 1)
+    first = bounds[expert] + (tiles - (ends - counts)[expert]) * height
+    index = first[:, None] + jnp.arange(height, dtype="int32")[None]
+    index = jnp.where(index < bounds[expert + 1][:, None], index, rows)
+
+    # Widened, so that the gradients of an expert's tiles are summed in float32.
+    product = op.multiply(a.at[index].get(mode="fill", fill_value=0), wide(b)[expert], options)
+    terms = {} if bias is None else {"bias": wide(bias)[expert, None]}
+    return out.at[index].add(op.affine(product, terms), mode="drop")

@@ -1,0 +1,1 @@
+"""The schedule, the kernels for any GPU, and those for Hopper."""
