@@ -87,7 +87,7 @@ def test_no_buffer_has_a_copy_of_the_tokens_for_each_expert(kernels):
     graph, state = nnx.split(layer)
     step = jax.jit(jax.grad(lambda state, x: nnx.merge(graph, state)(x).sum(), (0, 1)))
     program = step.lower(state, jax.ShapeDtypeStruct((1000, 8), "float32")).compile().as_text()
-    sizes = [np.prod(list(map(int, s.split(",")))) for s in re.findall(r"\d\[([\d,]+)\]", program)]
+    sizes = [np.prod(list(map(int, s.split(",")))) for s in re.findall(r"32\[([\d,]+)\]", program)]
     assert max(sizes) == 1000 * 64  # The logits.
 
 

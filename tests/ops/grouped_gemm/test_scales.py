@@ -29,6 +29,7 @@ CASES = [
     (PLAIN, jnp.float16, E4M3, None, (E, 3, 2)),
     (PLAIN, E4M3, E4M3, (1, 3), (1, 1, 2)),
     (PLAIN, E4M3, E4M3, None, None),
+    (Case((500,), 512, 136, 128), jnp.bfloat16, E4M3, None, (1, 2, 1)),
     (FEW, E4M3, E4M3, (8, 3), (E, 3, 2)),
 ]
 SCALES = {"a": "a_scale", "b": "b_scale", "gate_weight": "gate_scale", "up_weight": "up_scale"}
@@ -77,7 +78,7 @@ def test_a_higher_precision_sums_in_float32(kernels):
     case = Case((40,), 40, depth=8192, columns=64)
     inputs = {name: jnp.abs(x * 8).astype(E4M3) for name, x in case.inputs().items()}
     out = case(inputs, precision="highest", out_dtype="float32")
-    assert_same(out, expected(case, inputs), 2**-11)
+    assert_same(out, expected(case, inputs), 2**-10)  # Within a block, a sum is cut to 14 bits.
 
 
 def test_nan_in_spare_rows_reaches_no_scale(kernels):

@@ -80,7 +80,8 @@ def grouped_gemm_forward_jax(
       b_scale: a number, or `[E, 1, 1]`, or `[E, 1, N]`, or `[E, ceil(K / 128), N / 128]` for
         blocks. Each axis may have any of these sizes, or 1.
       out_dtype: by default that of the factors, or bfloat16 if both have 8 bits.
-      precision: as in `jax.lax.dot`. A higher one also sums FP8 products in float32.
+      precision: as in `jax.lax.dot`. With a higher one, FP8 products are summed in blocks of 128, and
+        those in float32.
       preferred_element_type: `ragged_dot`'s name for `out_dtype`.
       out_sharding: of the result, on an Explicit mesh.
       return_residual: also return `saved`, for `grouped_gemm_backward_jax`.

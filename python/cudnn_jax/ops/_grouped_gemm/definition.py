@@ -38,16 +38,14 @@ def sides(options: Options) -> tuple[Side, ...]:
     return GATED if options.activation else PLAIN
 
 
-def origin(arrays: Arrays) -> Arrays:
-    """The first row and group of each lane. The sum serves an empty array too."""
-    return {
-        f"first_{name}": arrays[f"{name}s"][..., :1].sum(-1, "int32") for name in ("row", "group")
-    }
+def origin(arrays: Arrays) -> jax.Array:
+    """`[lanes, 2]`: the first row, and the first group. The sum serves an empty array too."""
+    return jnp.stack([arrays[name][:, :1].sum(1, "int32") for name in ("rows", "groups")], 1)
 
 
 def edges(arrays: Arrays) -> jax.Array:
     """`[lanes, E + 1]`: the row at which each expert begins, and that at which the last ends."""
-    first_row, first_group = (x[:, None] for x in origin(arrays).values())
+    first_row, first_group = jnp.split(origin(arrays), 2, 1)
     sizes = jnp.pad(arrays["group_sizes"].clip(0, MOST_ROWS), ((0, 0), (1, 0)))
     starts = jax.lax.associative_scan(lambda x, y: jnp.minimum(x + y, MOST_ROWS), sizes, axis=1)
     groups = first_group + jnp.arange(arrays["groups"].shape[1] + 1, dtype="int32")[None]
@@ -93,15 +91,18 @@ def gated(arrays: Arrays, options: Options) -> jax.Array:
 
 
 def forward(arrays: Arrays, options: Options) -> Arrays:
-    if any(name.endswith("scale") for name in arrays):  # A kernel does not round scaled factors.
-        exact = jnp.promote_types(options.factor_dtype, "float32").name
-        options = dataclasses.replace(options, factor_dtype=exact)
-    factors, bounds = dequantized(arrays, options), edges(arrays)
+    exact = options
+    if any(name.endswith("scale") for name in arrays):  # So that scaled factors are not rounded.
+        dtype = "float64" if options.product_dtype == "float64" else "float32"
+        exact = dataclasses.replace(options, factor_dtype=dtype, product_dtype=dtype)
+    factors, bounds = dequantized(arrays, exact), edges(arrays)
 
     def product(side: Side) -> jax.Array:
         b = jnp.broadcast_to(factors[side.weight], (len(bounds), *arrays[side.weight].shape[1:]))
-        of_lane = functools.partial(_product, options=options)
-        return jax.vmap(of_lane)(factors["a"], b, arrays.get(side.bias), bounds)
+        of_lanes = jax.vmap(functools.partial(_product, options=exact))
+        return of_lanes(factors["a"], b, arrays.get(side.bias), bounds).astype(
+            options.product_dtype
+        )
 
     results = {side.result: product(side) for side in sides(options)}
     if not options.activation:

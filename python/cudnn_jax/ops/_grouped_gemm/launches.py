@@ -77,8 +77,16 @@ class Launches:
             tile = tilings.HOPPER_GATED if gating else tilings.HOPPER
         else:
             itemsize = 1 if is_fp8 else jnp.dtype(self.options.factor_dtype).itemsize
-            accumulators = len(weights) * (1 + (problem.has_blocks or problem.is_precise))
-            tile = tilings.product(mean_rows, itemsize, accumulators)
+            is_converted = any(x.itemsize != itemsize for x in (reads["a"], *weights))
+            tile = tilings.product(
+                mean_rows,
+                itemsize,
+                is_gated=bool(gating),
+                is_plain=not (
+                    problem.has_blocks or problem.is_precise or is_converted or itemsize > 2
+                ),
+                has_hopper=has_hopper(self.request),
+            )
         return self._launch("product", reads, writes, problem, tile, on_hopper)
 
     def weight_gradient(self, a: jax.Array | None, d_out: jax.Array, dtype: Any) -> jax.Array:
@@ -88,8 +96,12 @@ class Launches:
         reads["d_out"] = d_out
         writes = {"out": jax.ShapeDtypeStruct((lanes, experts, depth, columns), dtype)}
         on_hopper = a is not None and self._suits_hopper(reads, writes.values())
-        tile = tilings.HOPPER if on_hopper else tilings.weight_gradient(d_out.itemsize)
-        tile = tilings.BIAS_GRADIENT if a is None else tile
+        if on_hopper:
+            tile = tilings.HOPPER
+        elif a is None:
+            tile = tilings.BIAS_GRADIENT
+        else:
+            tile = tilings.weight_gradient(a.itemsize, has_hopper=has_hopper(self.request))
         schedule = Schedule(rows, self._groups, experts, columns, tile, weight_rows=depth)
         problem = self._problem(schedule, depth, is_fp8=False)
         return self._launch("weight_gradient", reads, writes, problem, tile, on_hopper)["out"]
@@ -141,7 +153,12 @@ class Launches:
             schedule = dataclasses.replace(schedule, programs=programs)
 
         cleared = {} if schedule.weight_rows else writes
-        given = {"group_sizes": self.arrays["group_sizes"], **definition.origin(self.arrays)}
+        given = {
+            "group_sizes": self.arrays["group_sizes"],
+            "origin": definition.origin(self.arrays),
+        }
+        if cleared:
+            given |= {name: reads[name] for name in ("a", "weight")}
         lists = {
             "jobs": jax.ShapeDtypeStruct((lanes, schedule.capacity, JOB_WORDS), jnp.int32),
             "counts": jax.ShapeDtypeStruct((lanes,), jnp.int32),

@@ -97,7 +97,7 @@ class Problem:
     precision: str
     """Triton's word for it."""
     is_precise: bool
-    """Whether FP8 products are summed in float32."""
+    """Whether each step's sum of FP8 products is added in float32."""
     matrices: tuple[int, ...] = ()
     """In each weight. Lanes that share one wrap around."""
     is_transposed: bool = False

@@ -9,8 +9,8 @@ import numpy as np
 
 from cudnn_jax._primitive.declaration import Arrays, Request, cotangent, primal
 from cudnn_jax._primitive.sharding import vary_together
-from cudnn_jax._runtime.step import Unsupported
-from cudnn_jax.ops._grouped_gemm import definition
+from cudnn_jax._runtime.step import FP8, Unsupported
+from cudnn_jax.ops._grouped_gemm import definition, tilings
 from cudnn_jax.ops._grouped_gemm.launches import Launches
 from cudnn_jax.ops._grouped_gemm.problem import Gating
 from cudnn_jax.ops._lines.registers import Registers
@@ -23,6 +23,11 @@ _PREFIXES = ("", "second_")
 
 def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     sides = definition.sides(options)
+    factors = [arrays[name] for name in ("a", *(side.weight for side in sides))]
+    has_many_rows = factors[0].shape[1] >= tilings.MANY_ROWS * factors[1].shape[1]
+    if has_many_rows and not all(x.dtype.name in FP8 for x in factors):
+        unscaled = {name: x for name, x in arrays.items() if not name.endswith("scale")}
+        arrays = unscaled | definition.dequantized(arrays, options)
     names = {name: name for name in ("a", "a_scale", "router_weight")}
     for prefix, side in zip(_PREFIXES, sides, strict=False):
         names |= {prefix + role: getattr(side, role) for role in ("weight", "scale", "bias")}

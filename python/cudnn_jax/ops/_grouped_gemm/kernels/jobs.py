@@ -12,11 +12,15 @@ _ZEROS_AT_ONCE = tl.constexpr(4096)
 
 
 @triton.jit
-def schedule(group_sizes, first_row, first_group, jobs, counts, out, gate, up, S: tl.constexpr):
-    """Program `e` lists the jobs of expert `e`. All clear the rows that no job will write."""
+def schedule(group_sizes, origin, a, weight, jobs, counts, out, gate, up, S: tl.constexpr):
+    """Program `e` lists the jobs of expert `e`. All clear the rows that no job will write.
+
+    The factors are not read. Without them XLA would allocate the results early, or merge the
+    schedules of two products and then copy the results.
+    """
     program, lane = tl.program_id(0), tl.program_id(1)
     experts = tl.arange(0, S.expert_slots)
-    starts, ends = _bounds(group_sizes + lane * S.groups, first_row + lane, first_group + lane, S)
+    starts, ends = _bounds(group_sizes + lane * S.groups, origin + 2 * lane, S)
     sizes, is_mine = ends - starts, experts == program
     start, size = tl.sum(tl.where(is_mine, starts, 0)), tl.sum(tl.where(is_mine, sizes, 0))
     if S.weight_rows:
@@ -62,13 +66,13 @@ def read(jobs, number, count, S: tl.constexpr):
 
 
 @triton.jit
-def _bounds(group_sizes, first_row, first_group, S: tl.constexpr):
+def _bounds(group_sizes, origin, S: tl.constexpr):
     """The rows of each expert. They are in order, and within the lane."""
-    first = tl.load(first_group)
+    first_row, first = tl.load(origin), tl.load(origin + 1)
     groups, experts = tl.arange(0, S.group_slots), tl.arange(0, S.expert_slots)
     before = _sizes(group_sizes, groups, groups < first, S)
     sizes = _sizes(group_sizes, first + experts, experts < S.experts, S)
-    ends = tl.cumsum(sizes) + tl.sum(before) - tl.load(first_row)
+    ends = tl.cumsum(sizes) + tl.sum(before) - first_row
     return _clipped(ends - sizes, S), _clipped(ends, S)
 
 
