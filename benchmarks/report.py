@@ -106,6 +106,14 @@ pooling it is Flax's layers, whose variance takes one pass. Ours is then tuned, 
 the winner of each op or piece. Where that is "xla", the time is of our JAX definition.
 The rows `resnet50/*` are the distinct convolutions of ResNet-50 v1.5.
 
+In a grouped row, M x K x N has equal groups, or if skewed, sizes in proportion to 1, 1/2, 1/3 and
+so on, shuffled. A gated row's N counts both weights. DeepSeek-V3's rows have 16 of its 256 experts.
+"Dense" is XLA's product with one matrix. PyTorch's is `torch._grouped_mm`. Pallas is JAX's
+`ragged_dot_mgpu`, which has no gradient, with the best of 17 to 21 configurations in a sweep,
+except in `grouped/decode`. A gated row's peer and baseline are our `grouped_gemm` and XLA's
+activation. FP8 weights lie as `[E, N, K]`. The layer's peer is the same layer on
+`jax.lax.ragged_dot`.
+
 A model's step has float32 weights, bfloat16 activations, AdamW, no dropout and no remat. Its loss
 and the norm of its gradient must be within 5% of stock Flax's. The candidates share one state, and
 take {model_rounds} turns each. Memory is what XLA reserves for the program. Each compile time is

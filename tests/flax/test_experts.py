@@ -91,8 +91,32 @@ def test_no_buffer_has_a_copy_of_the_tokens_for_each_expert(kernels):
     assert max(sizes) == 1000 * 64  # The logits.
 
 
-def specs(state, experts):
-    return nnx.map_state(lambda path, _: P() if "router" in path[0] else experts, state)
+def test_forward_mode_as_plain_jax():
+    layer = make(precision="highest", implementation="xla")
+    assert_same(*(jax.jvp(f, (X,), (X,)) for f in (layer, lambda x: every_expert(layer, x))), 1e-5)
+
+
+def test_export_for_any_number_of_tokens():
+    layer, shape = make(precision="highest", **BIASED), jax.export.symbolic_shape("b, t, 16")
+    with cudnn_jax.config(implementation="xla"):
+        exported = jax.export.export(jax.jit(lambda x: layer(x)))(
+            jax.ShapeDtypeStruct(shape, X.dtype)
+        )
+    for x in (X, X[:1, :1]):
+        assert_same(exported.call(x), every_expert(layer, x), 1e-5)
+
+
+def specs(state, experts, router=None):
+    def spec(path, _):
+        name = path[0].key
+        return (router or P()) if name == "router_kernel" else P() if "router" in name else experts
+
+    return jax.tree.map_with_path(spec, state)
+
+
+def placed(layer, experts, router=None):
+    graph, state = nnx.split(layer)
+    return nnx.merge(graph, jax.device_put(state, specs(state, experts, router)))
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
@@ -125,17 +149,7 @@ def test_mesh(axis_type, tokens, experts):
         layer = make(precision="highest", **BIASED)
         exact = both(every_expert, layer, np.asarray(X))
         with jax.set_mesh(make_mesh(devices, (2, 2), axis_type)):
-            graph, state = nnx.split(layer)
-            layer = nnx.merge(
-                graph,
-                jax.tree.map(
-                    jax.device_put,
-                    state,
-                    jax.tree.unflatten(
-                        jax.tree.structure(state), jax.tree.leaves(specs(state, experts))
-                    ),
-                ),
-            )
+            layer = placed(layer, experts)
             x = jax.device_put(np.asarray(X), tokens)
             actual = both(type(layer).__call__, layer, x)
             assert_same(actual, exact, 1e-5)
@@ -143,6 +157,34 @@ def test_mesh(axis_type, tokens, experts):
                 assert actual[0].sharding.is_equivalent_to(x.sharding, 3)
                 rows = cudnn_jax.explain(lambda f, x: f(x), layer, x)[0].operands["a"].shape[1]
                 assert rows == X[..., 0].size // (1 if experts == P("y") else 2)
+
+
+@pytest.mark.parametrize("router", [P("y"), P(None, "y")], ids=str)
+def test_vmap_and_a_sharded_router_on_an_explicit_mesh(router):
+    with emulated_devices() as devices:
+        layer, x = make(precision="highest"), np.asarray(X)
+        exact = both(every_expert, layer, x)
+        with jax.set_mesh(make_mesh(devices, (2, 2), AxisType.Explicit)):
+            layer, x = placed(layer, P("y"), router), jax.device_put(x, P("x", None, "y"))
+            assert_same(both(lambda layer, x: jax.vmap(layer)(x), layer, x), exact, 1e-5)
+
+
+def test_experts_under_a_partly_manual_mesh():
+    with emulated_devices() as devices:
+        layer, x = make(axis_name="x", precision="highest", implementation="xla"), np.asarray(X)
+        exact = both(every_expert, layer, x)
+        with jax.set_mesh(make_mesh(devices, (2, 2), AxisType.Explicit)):
+            graph, state = nnx.split(placed(layer, P("x")))
+            mapped = jax.shard_map(
+                lambda state, x: nnx.merge(graph, state)(x),
+                in_specs=(specs(state, P("x")), P("x")),
+                out_specs=P("x"),
+                axis_names={"x"},
+            )
+            actual = with_gradients(lambda z: mapped(*z), (state, jax.device_put(x, P("x"))))
+            assert_same(actual, exact, 1e-5)
+            with pytest.raises(ValueError, match="inputs must not be sharded over Explicit"):
+                jax.jit(mapped)(state, jax.device_put(x, P("x", "y")))
 
 
 def test_whole_experts_on_each_device_are_refused():

@@ -62,7 +62,7 @@ class Case:
     def options(self):
         options = {"group_sizes": np.array(self.sizes, np.int32)}
         if self.offset is not None:
-            options["group_offset"] = np.int32(self.offset)
+            options["group_offset"] = np.array(self.offset, np.int32)
         return options | ({"activation": self.activation} if self.activation else {})
 
     def __call__(self, inputs, implementation="triton", **options):

@@ -1,5 +1,6 @@
 """Sending each token to its experts, and adding up what they give."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from cudnn_jax import ops
+from cudnn_jax._primitive import config
 from cudnn_jax._primitive.precision import wide
 from cudnn_jax._primitive.sharding import explicit_sharding, vary_together
 
@@ -36,12 +38,22 @@ def mix(
 ) -> jax.Array:
     """With an `axis_name`, each device along it has its own tokens and its own experts."""
     tokens = x, routing.experts, routing.weights
-    if axis_name is not None:
-        everyone = jax.lax.all_gather(tokens, axis_name)
-        return jax.lax.psum_scatter(_part(everyone, experts, axis_name, **options), axis_name)
-    if any(map(explicit_sharding, jax.tree.leaves((x, experts)))):
-        return _on_explicit_mesh(tokens, experts, **options)
-    return _part(tokens, experts, None, **options)
+    is_explicit = any(map(explicit_sharding, jax.tree.leaves((x, experts))))
+    part = functools.partial(_on_explicit_mesh if is_explicit else _part, **options)
+    if axis_name is None:
+        return part(tokens, experts)
+    if any(jax.typeof(x).sharding.spec):  # JAX has no psum_scatter for such an array.
+        raise ValueError(
+            f"with axis_name, inputs must not be sharded over Explicit axes, got {jax.typeof(x)}. "
+            "Give those axes to shard_map too, or use neither shard_map nor axis_name."
+        )
+    everyone = _numbered_locally(jax.lax.all_gather(tokens, axis_name), experts, axis_name)
+    return jax.lax.psum_scatter(part(everyone, experts), axis_name)
+
+
+def _numbered_locally(tokens: Any, experts: Experts, axis_name: Any) -> Any:
+    x, chosen, weights = tokens
+    return x, chosen - len(experts.gate) * jax.lax.axis_index(axis_name), weights
 
 
 def _on_explicit_mesh(tokens: Any, experts: Experts, **options: Any) -> jax.Array:
@@ -56,39 +68,36 @@ def _on_explicit_mesh(tokens: Any, experts: Experts, **options: Any) -> jax.Arra
     specs = PartitionSpec(*kept), PartitionSpec(split)
 
     def of_device(tokens: Any, experts: Experts) -> jax.Array:
-        return jax.lax.psum(_part(tokens, experts, split or None, **options), split)
+        tokens = _numbered_locally(tokens, experts, split) if split else tokens
+        return jax.lax.psum(_part(tokens, experts, **options), split)
 
+    # With names, shard_map fails under a vmap over one of them. No names stand for all.
+    mesh = sharding.mesh
+    names = set() if mesh.are_all_axes_explicit else set(mesh.explicit_axes)
     mapped = jax.shard_map(
-        of_device,
-        mesh=sharding.mesh,
-        in_specs=specs,
-        out_specs=specs[0],
-        axis_names=set(sharding.mesh.explicit_axes),
+        of_device, mesh=mesh, in_specs=specs, out_specs=specs[0], axis_names=names
     )
     placed = map(jax.sharding.reshard, (tokens, experts), (sharding.update(spec=s) for s in specs))
     return jax.sharding.reshard(mapped(*placed), sharding.update(spec=given.spec))
 
 
-def _part(
-    tokens: Any, experts: Experts, axis_name: Any, activation: Any, **options: Any
-) -> jax.Array:
+def _part(tokens: Any, experts: Experts, activation: Any, **options: Any) -> jax.Array:
     """What this device's experts add to the result."""
     shape, count = tokens[0].shape, len(experts.gate)
     x, chosen, weights = (jax.lax.collapse(each[None], 0, -1) for each in tokens)
-    if axis_name is not None:
-        chosen -= count * jax.lax.axis_index(axis_name)
     # Choices of no expert here go last, as spare rows.
     chosen = jnp.where((chosen >= 0) & (chosen < count), chosen, count)
     places = jnp.arange(chosen.size, dtype=jnp.int32)
     # Left to itself, a sort types the values as the same on all devices, though the keys differ.
-    ordered, order = jax.lax.sort_key_val(*vary_together([chosen.ravel(), places]))
-    numbers = jnp.arange(count + 1, dtype=chosen.dtype)
-    sizes = jnp.diff(jnp.searchsorted(ordered, numbers, method="scan_unrolled"))
+    _, order = jax.lax.sort_key_val(*vary_together([chosen.ravel(), places]))
+    sizes = jnp.bincount(chosen.ravel(), length=count)
     rows = jnp.zeros_like(order).at[order].set(places, unique_indices=True).reshape(chosen.shape)
     sources = order // chosen.shape[1]
 
+    is_plain = config.current(options["implementation"]).implementation == "xla"
+    to_rows, to_tokens = (_to_rows, _to_tokens) if is_plain else _EACH_OTHERS_TRANSPOSE
     hidden = ops.grouped_gemm_glu_forward_jax(
-        _to_rows(*vary_together([x, sources, rows])),
+        to_rows(*vary_together([x, sources, rows])),
         experts.gate,
         experts.up,
         sizes,
@@ -99,32 +108,34 @@ def _part(
         **options,
     )
     y = ops.grouped_gemm_forward_jax(hidden, experts.down, sizes, **options)
-    y = _to_tokens(*vary_together([y, sources, rows]))
+    y = to_tokens(*vary_together([y, sources, rows]))
     if experts.down_bias is not None:  # The router's weights are in `hidden`, and miss the bias.
-        shares = jnp.where(chosen[..., None] == numbers[None, None, :-1], weights[..., None], 0)
+        shares = jax.nn.one_hot(chosen, count, dtype=weights.dtype) * weights[..., None]
         y += jnp.dot(
             shares.sum(1).astype(y.dtype), experts.down_bias, precision=options["precision"]
         )
     return y.reshape(shape)
 
 
-# Each of these two is the other's transpose. JAX's own would be a scatter, with atomic additions.
-@jax.custom_vjp
 def _to_rows(x: jax.Array, sources: jax.Array, rows: jax.Array) -> jax.Array:
     return x.at[sources].get(mode="promise_in_bounds")
 
 
-@jax.custom_vjp
 def _to_tokens(y: jax.Array, sources: jax.Array, rows: jax.Array) -> jax.Array:
     return wide(y.at[rows].get(mode="promise_in_bounds")).sum(1).astype(y.dtype)
 
 
-def _pair(function: Any, transpose: Any) -> None:
-    function.defvjp(
+def _with_transpose(function: Any, transpose: Any) -> Any:
+    """JAX's own would be a scatter, with atomic additions."""
+    wrapped = jax.custom_vjp(function)
+    wrapped.defvjp(
         lambda x, *indices: (function(x, *indices), indices),
         lambda indices, cotangent: (transpose(cotangent, *indices), None, None),
     )
+    return wrapped
 
 
-_pair(_to_rows, _to_tokens)
-_pair(_to_tokens, _to_rows)
+_EACH_OTHERS_TRANSPOSE = (
+    _with_transpose(_to_rows, _to_tokens),
+    _with_transpose(_to_tokens, _to_rows),
+)

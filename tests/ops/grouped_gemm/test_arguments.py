@@ -30,7 +30,7 @@ def glu(**changes):
         (plain, "group_sizes", [1.0, 2.0]),
         (plain, "group_sizes", None),
         (plain, "group_offset", 1),
-        (plain, "group_offset", -1),
+        (plain, "group_offset", np.int32(-1)),
         (plain, "group_offset", SIZES),
         (plain, "group_offset", 0.0),
         (plain, "bias", jnp.ones(200)),
@@ -62,3 +62,10 @@ def test_sizes_beyond_int32_do_not_wrap_around():
 def test_an_offset_may_have_the_shape_that_ragged_dot_describes():
     out = plain(group_sizes=[1, 2, 2], group_offset=jnp.array([1]))
     assert out.any(1).tolist() == [False, True, True, True, True, False]
+
+
+def test_ragged_dots_positional_arguments_under_strict_promotion():
+    arguments = A.astype("bfloat16"), B.astype("bfloat16"), SIZES, "highest", jnp.float32
+    with jax.numpy_dtype_promotion("strict"):
+        out = ops.grouped_gemm_forward_jax(*arguments)
+    np.testing.assert_array_equal(out, jax.lax.ragged_dot(*arguments), strict=True)

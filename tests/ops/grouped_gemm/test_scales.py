@@ -111,3 +111,25 @@ def test_scales_of_lanes(kernels):
         jax.vmap(lambda x, f=f: f(inputs | x))(lanes) for f in (FEW, lambda x: expected(FEW, x))
     )
     assert_same(actual, exact)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "scale", "cotangent"),
+    [("float16", 0.01, 1000.0, 1.0), ("float16", 20, 1e-8, 1e5), ("bfloat16", 1, 1.003, 1.0)],
+)
+def test_a_wide_result_keeps_its_range_and_precision(dtype, value, scale, cotangent, kernels):
+    case = Case((512,), 512, 4, 4)
+    a, b = jnp.full((512, 4), value, dtype), jnp.full((1, 4, 4), 100, "int8")
+    out, pull_back = jax.vjp(
+        lambda s: case({"a": a, "b": b}, b_scale=s, out_dtype="float32"), scale
+    )
+    unscaled = 400 * float(a[0, 0])
+    np.testing.assert_allclose(out, unscaled * scale, 1e-5)
+    np.testing.assert_allclose(
+        pull_back(jnp.full_like(out, cotangent))[0], 2048 * unscaled * cotangent, 2**-9
+    )
+
+
+def test_a_python_scale_suits_the_kernel_under_x64(kernels):
+    with jax.enable_x64(True):
+        assert_same(FEW(FEW.inputs(), a_scale=2.0), 2 * FEW(FEW.inputs()))

@@ -11,6 +11,7 @@ from flax.nnx.nn import dtypes
 from cudnn_jax._primitive import config
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.precision import wide_dtype
+from cudnn_jax._primitive.sharding import explicit_sharding
 from cudnn_jax.flax import _experts
 from cudnn_jax.flax._experts import Experts, Routing
 from cudnn_jax.ops import _arguments as check
@@ -38,7 +39,8 @@ class MixtureOfExperts(nnx.Module):
       use_bias: for the router and each of an expert's three matrices.
       axis_name: of `shard_map`, along which the experts and the tokens are both split.
       kernel_init: for `[num_experts, inputs, outputs]`.
-      router_init: for `[in_features, num_experts]`.
+      router_init: for `[in_features, num_experts]`. The router's bias begins as zeros.
+      bias_init: for `[num_experts, outputs]`.
     """
 
     def __init__(
@@ -74,22 +76,27 @@ class MixtureOfExperts(nnx.Module):
         self.use_bias = check.flag("use_bias", use_bias)
         self.dtype, self.param_dtype, self.precision = dtype, param_dtype, precision
 
-        def parameters(init: Any, *shape: int) -> tuple[Any, Any]:
+        def parameters(init: Any, bias_init: Any, *shape: int) -> tuple[Any, Any]:
             kernel = nnx.Param(init(rngs.params(), shape, param_dtype))
             if not use_bias:
                 return kernel, nnx.data(None)
             return kernel, nnx.Param(bias_init(rngs.params(), shape[:-2] + shape[-1:], param_dtype))
 
-        sizes = in_features, hidden_features
-        self.router_kernel, self.router_bias = parameters(router_init, in_features, num_experts)
-        self.gate_kernel, self.gate_bias = parameters(kernel_init, num_experts, *sizes)
-        self.up_kernel, self.up_bias = parameters(kernel_init, num_experts, *sizes)
-        self.down_kernel, self.down_bias = parameters(kernel_init, num_experts, *sizes[::-1])
+        inits, sizes = (kernel_init, bias_init), (in_features, hidden_features)
+        self.router_kernel, self.router_bias = parameters(
+            router_init, nnx.initializers.zeros, in_features, num_experts
+        )
+        self.gate_kernel, self.gate_bias = parameters(*inits, num_experts, *sizes)
+        self.up_kernel, self.up_bias = parameters(*inits, num_experts, *sizes)
+        self.down_kernel, self.down_bias = parameters(*inits, num_experts, *sizes[::-1])
 
     def route(self, inputs: Any) -> Routing:
         """The experts with the largest logits. Those and the weights are at least float32."""
         x, kernel, bias = self._promoted(inputs, self.router_kernel, self.router_bias)
-        logits = jnp.dot(x, kernel, precision=self.precision, preferred_element_type=wide_dtype(x))
+        if sharding := explicit_sharding(x) or explicit_sharding(kernel):
+            sharding = sharding.update(spec=jax.P(*jax.typeof(x).sharding.spec[:-1], None))
+        options: Any = {"preferred_element_type": wide_dtype(x), "out_sharding": sharding}
+        logits = jnp.dot(x, kernel, precision=self.precision, **options)
         if bias is not None:
             logits += jax.lax.broadcast_to_rank(bias, logits.ndim).astype(logits.dtype)
         largest, experts = jax.lax.top_k(logits, self.top_k)

@@ -46,15 +46,15 @@ def grouped_gemm_forward_jax(
     a: ArrayLike,
     b: ArrayLike,
     group_sizes: ArrayLike,
+    precision: jax.lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    group_offset: ArrayLike | None = None,
+    out_sharding: jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None = None,
     *,
     bias: ArrayLike | None = None,
-    group_offset: ArrayLike | None = None,
     a_scale: ArrayLike | None = None,
     b_scale: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
-    precision: jax.lax.PrecisionLike = None,
-    preferred_element_type: DTypeLike | None = None,
-    out_sharding: jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None = None,
     return_residual: bool = False,
     checkpoint_name: str = "grouped_gemm",
     implementation: Implementation | None = None,
@@ -72,18 +72,18 @@ def grouped_gemm_forward_jax(
       b: `[E, K, N]`.
       group_sizes: `[E]`, integers that may be traced. A negative size counts as 0, and groups are
         cut off at row `M`.
-      bias: `[E, N]`.
+      precision: as in `jax.lax.dot`. With a higher one, FP8 products are summed in blocks of
+        128, and those in float32.
+      preferred_element_type: `ragged_dot`'s name for `out_dtype`.
       group_offset: the group of `b[0]`, where `b` holds only some of the experts, and
         `group_sizes` has the sizes of all. It may be traced.
+      out_sharding: of the result, on an Explicit mesh.
+      bias: `[E, N]`.
       a_scale: an 8-bit array stands for `stored * scale`. This is a number, or `[M, 1]`, or
         `[M, ceil(K / 128)]` for blocks.
       b_scale: a number, or `[E, 1, 1]`, or `[E, 1, N]`, or `[E, ceil(K / 128), N / 128]` for
         blocks. Each axis may have any of these sizes, or 1.
       out_dtype: by default that of the factors, or bfloat16 if both have 8 bits.
-      precision: as in `jax.lax.dot`. With a higher one, FP8 products are summed in blocks of 128, and
-        those in float32.
-      preferred_element_type: `ragged_dot`'s name for `out_dtype`.
-      out_sharding: of the result, on an Explicit mesh.
       return_residual: also return `saved`, for `grouped_gemm_backward_jax`.
       checkpoint_name: under which a remat policy may keep the results.
       implementation: "triton", "cudnn", "xla", or None for the fastest.

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cudnn_jax._runtime import kernels
 from cudnn_jax.ops import _arguments as check
@@ -75,7 +76,10 @@ def _groups(group_sizes: Any, group_offset: Any, experts: int) -> dict[str, jax.
         offset = check.indices("group_offset", group_offset)
         if offset.shape not in ((), (1,)):
             raise ValueError(f"group_offset must be a single number, got shape {offset.shape}")
-        if isinstance(group_offset, int) and not 0 <= group_offset <= len(sizes) - experts:
+        if (
+            isinstance(group_offset, int | np.integer)
+            and not 0 <= group_offset <= len(sizes) - experts
+        ):
             raise ValueError(
                 f"group_offset must be from 0 to {len(sizes) - experts}, got {group_offset}"
             )
@@ -98,6 +102,7 @@ def _term(given: dict[str, Any], name: str, **sizes: list[int]) -> jax.Array | N
 
 def _scale(given: dict[str, Any], name: str, **sizes: list[int]) -> jax.Array | None:
     """A number, or else of full rank: a vector could be meant for any of the axes."""
-    if given.get(name) is not None and not check.array(name, given[name]).ndim:
-        return check.term(name, given[name], (), "")
+    if given.get(name) is not None and not (x := check.array(name, given[name])).ndim:
+        is_double = check.array("a", given["a"]).dtype == jnp.float64
+        return check.term(name, x.astype("float32") if x.weak_type and not is_double else x, (), "")
     return _term(given, name, **sizes)

@@ -114,15 +114,16 @@ def _product(
     a: jax.Array, b: jax.Array, bias: jax.Array | None, bounds: jax.Array, options: Options
 ) -> jax.Array:
     """One batched matmul, of tiles as tall as the mean group. There are at most two an expert."""
-    rows, experts = len(a), len(b)
+    rows, experts = a.shape[0], len(b)
     out = jnp.zeros((rows, b.shape[2]), options.product_dtype)
-    if not rows or not experts:
+    if rows == 0 or experts == 0:
         return out
-    height = -(-rows // experts)
-    tiles = jnp.arange((rows + experts * (height - 1)) // height, dtype="int32")
-    counts = -(-jnp.diff(bounds) // height)
+    height = (rows + experts - 1) // experts
+    most = 2 * experts - 1
+    tiles = jnp.arange(most if jax.export.is_symbolic_dim(rows) else min(most, rows), dtype="int32")
+    counts = (jnp.diff(bounds) + height - 1) // height
     ends = jnp.cumsum(counts)
-    expert = jnp.searchsorted(ends, tiles, "right", method="compare_all").clip(max=experts - 1)
+    expert = (ends[None, :-1] <= tiles[:, None]).sum(1, "int32")
     first = bounds[expert] + (tiles - (ends - counts)[expert]) * height
     index = first[:, None] + jnp.arange(height, dtype="int32")[None]
     index = jnp.where(index < bounds[expert + 1][:, None], index, rows)

@@ -17,7 +17,8 @@ def run(direction: Direction, arrays: Arrays, options: Options, request: Request
         raise Unsupported("it gives no FP8 result")
     grouped = {
         "group_sizes": jnp.full((1, 1), rows, jnp.int32),
-        **dict.fromkeys(("rows", "groups"), jnp.zeros((1, 1), jnp.int32)),
+        "rows": jnp.arange(rows, dtype=jnp.int32)[None],
+        "groups": jnp.zeros((1, 1), jnp.int32),
     }
     for name, x in arrays.items():
         if name.endswith(("weight", "bias")):

@@ -18,7 +18,8 @@ from cudnn_jax.ops._grouped_gemm.problem import JOB_WORDS, Gating, Problem, Scal
 from cudnn_jax.ops._products.op import Options
 
 _KERNELS = "cudnn_jax.ops._grouped_gemm.kernels"
-_FACTORS = ("a", "second_a", "weight", "second_weight", "d_out")
+_WEIGHTS = ("weight", "second_weight")
+_FACTORS = ("a", "second_a", "d_out", *_WEIGHTS)
 _HOPPER = 90
 _ZEROS_OF_A_PROGRAM = 2**16
 _COPY_ALIGNMENT = 8  # In elements, of the rows that Hopper's copy engine steps over.
@@ -47,11 +48,11 @@ class Launches:
     ) -> Arrays:
         """`reads` and the results, which have `dtypes`, are named as the kernels' arguments are."""
         lanes, rows, depth = reads["a"].shape
-        weights = [reads[name] for name in ("weight", "second_weight") if name in reads]
+        weights = [reads[name] for name in _WEIGHTS if name in reads]
         experts, columns = weights[0].shape[1], weights[0].shape[2 if is_transposed else 3]
         is_fp8 = all(x.dtype.name in FP8 for x in (reads["a"], *weights))
         if is_fp8:  # Tensor cores read FP8 only along the sum.
-            turned = {n: x.swapaxes(2, 3) for n, x in reads.items() if n in _FACTORS[2:4]}
+            turned = {n: x.swapaxes(2, 3) for n, x in reads.items() if n in _WEIGHTS}
             reads, is_transposed = reads | turned, True
         writes = {n: jax.ShapeDtypeStruct((lanes, rows, columns), t) for n, t in dtypes.items()}
 

@@ -23,9 +23,7 @@ _PREFIXES = ("", "second_")
 
 def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     sides = definition.sides(options)
-    factors = [arrays[name] for name in ("a", *(side.weight for side in sides))]
-    has_many_rows = factors[0].shape[1] >= tilings.MANY_ROWS * factors[1].shape[1]
-    if has_many_rows and not all(x.dtype.name in FP8 for x in factors):
+    if _gains_by_widening(arrays, options):
         unscaled = {name: x for name, x in arrays.items() if not name.endswith("scale")}
         arrays = unscaled | definition.dequantized(arrays, options)
     names = {name: name for name in ("a", "a_scale", "router_weight")}
@@ -41,7 +39,10 @@ def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
 
 def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     sides, wanted = definition.sides(options), set(map(primal, request.wanted))
-    launches = Launches(arrays, options, request)
+    if options.factor_dtype == "float16":  # A wider product's gradients may be beyond its range.
+        options = dataclasses.replace(options, factor_dtype=options.product_dtype)
+    plain = dataclasses.replace(options, product_dtype=options.factor_dtype)
+    launches = Launches(arrays, plain, request)
     gradients = _through_gating(arrays, options) if options.activation else {"out": arrays["d_out"]}
     d_products = [gradients.pop(side.result).astype(options.factor_dtype) for side in sides]
 
@@ -53,9 +54,8 @@ def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
         reads: Arrays = {}
         for prefix, side, d_product in zip(_PREFIXES, sides, d_products, strict=False):
             reads |= {f"{prefix}a": d_product, f"{prefix}weight": factors[side.weight]}
-        plain = dataclasses.replace(options, product_dtype=options.factor_dtype)
-        product = Launches(arrays, plain, request).product
-        d_factors["a"] = product(reads, {"out": options.factor_dtype}, is_transposed=True)["out"]
+        d_a = launches.product(reads, {"out": options.factor_dtype}, is_transposed=True)
+        d_factors["a"] = d_a["out"]
     for side, d_product in zip(sides, d_products, strict=True):
         if not wanted.isdisjoint({side.weight, side.scale}):
             d_weight = launches.weight_gradient(factors["a"], d_product, options.factor_dtype)
@@ -69,6 +69,16 @@ def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
         {n: vary_together([d_factors.get(n, jnp.zeros_like(x)), x])[0] for n, x in factors.items()}
     )
     return {cotangent(name): x for name, x in (gradients | d_stored).items()}
+
+
+def _gains_by_widening(arrays: Arrays, options: Options) -> bool:
+    """It rounds scaled factors, so their dtype must have the product's range and precision."""
+    a, *weights = (arrays[n] for n in ("a", *(side.weight for side in definition.sides(options))))
+    return (
+        a.shape[1] >= tilings.MANY_ROWS * weights[0].shape[1]
+        and not all(x.dtype.name in FP8 for x in (a, *weights))
+        and options.factor_dtype == options.product_dtype
+    )
 
 
 def _through_gating(arrays: Arrays, options: Options) -> Arrays:

@@ -59,7 +59,8 @@ def options(
     # Before its scales, a product may be beyond float16.
     is_scaled = any(name.endswith("scale") and x is not None for name, x in inputs.items())
     needs = ["float32"] * (is_scaled and common == "float16") + [out] * (out not in FP8)
-    product = functools.reduce(jnp.promote_types, needs, jnp.dtype(common)).name
+    with jax.numpy_dtype_promotion("standard"):  # The caller has asked for these dtypes.
+        product = functools.reduce(jnp.promote_types, needs, jnp.dtype(common)).name
     return Options(activation, common, product, out, precisions.freeze(precision), own)
 
 
