@@ -169,22 +169,17 @@ def test_vmap_and_a_sharded_router_on_an_explicit_mesh(router):
             assert_same(both(lambda layer, x: jax.vmap(layer)(x), layer, x), exact, 1e-5)
 
 
-def test_experts_under_a_partly_manual_mesh():
-    with emulated_devices() as devices:
-        layer, x = make(axis_name="x", precision="highest", implementation="xla"), np.asarray(X)
-        exact = both(every_expert, layer, x)
-        with jax.set_mesh(make_mesh(devices, (2, 2), AxisType.Explicit)):
-            graph, state = nnx.split(placed(layer, P("x")))
-            mapped = jax.shard_map(
-                lambda state, x: nnx.merge(graph, state)(x),
-                in_specs=(specs(state, P("x")), P("x")),
-                out_specs=P("x"),
-                axis_names={"x"},
-            )
-            actual = with_gradients(lambda z: mapped(*z), (state, jax.device_put(x, P("x"))))
-            assert_same(actual, exact, 1e-5)
-            with pytest.raises(ValueError, match="inputs must not be sharded over Explicit"):
-                jax.jit(mapped)(state, jax.device_put(x, P("x", "y")))
+def test_a_partly_manual_mesh_is_refused():
+    with emulated_devices() as devices, jax.set_mesh(make_mesh(devices, (2, 2), AxisType.Explicit)):
+        graph, state = nnx.split(placed(make(axis_name="x"), P("x")))
+        mapped = jax.shard_map(
+            lambda state, x: nnx.merge(graph, state)(x),
+            in_specs=(specs(state, P("x")), P("x")),
+            out_specs=P("x"),
+            axis_names={"x"},
+        )
+        with pytest.raises(ValueError, match="must take all the mesh's Explicit axes"):
+            jax.jit(mapped)(state, jax.device_put(np.asarray(X), P("x", "y")))
 
 
 def test_whole_experts_on_each_device_are_refused():

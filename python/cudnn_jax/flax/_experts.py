@@ -1,6 +1,5 @@
 """Sending each token to its experts, and adding up what they give."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -39,16 +38,15 @@ def mix(
     """With an `axis_name`, each device along it has its own tokens and its own experts."""
     tokens = x, routing.experts, routing.weights
     is_explicit = any(map(explicit_sharding, jax.tree.leaves((x, experts))))
-    part = functools.partial(_on_explicit_mesh if is_explicit else _part, **options)
     if axis_name is None:
-        return part(tokens, experts)
-    if any(jax.typeof(x).sharding.spec):  # JAX has no psum_scatter for such an array.
+        return (_on_explicit_mesh if is_explicit else _part)(tokens, experts, **options)
+    if is_explicit:  # JAX's psum_scatter fails there.
         raise ValueError(
-            f"with axis_name, inputs must not be sharded over Explicit axes, got {jax.typeof(x)}. "
-            "Give those axes to shard_map too, or use neither shard_map nor axis_name."
+            "with axis_name, shard_map must take all the mesh's Explicit axes. "
+            "Without shard_map and axis_name, the layer follows the shardings of its arrays."
         )
     everyone = _numbered_locally(jax.lax.all_gather(tokens, axis_name), experts, axis_name)
-    return jax.lax.psum_scatter(part(everyone, experts), axis_name)
+    return jax.lax.psum_scatter(_part(everyone, experts, **options), axis_name)
 
 
 def _numbered_locally(tokens: Any, experts: Experts, axis_name: Any) -> Any:
