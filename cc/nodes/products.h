@@ -41,9 +41,9 @@ inline void AddMatmul(fe::graph::Graph& graph, NodeReader& node) {
 // Group e has the rows from starts[e] to the next start, and the last has all that remain.
 inline void AddGroupedMatmul(fe::graph::Graph& graph, NodeReader& node) {
   node.RequireDims({{"y", "1mn"}, {"a", "1mk"}, {"b", "ekn"}, {"starts", "e11"}});
-  node.Output("y", graph.moe_grouped_matmul(node.Input("a"), node.Input("b"), node.Input("starts"),
-                                            nullptr, nullptr,
-                                            fe::graph::Moe_grouped_matmul_attributes()));
+  node.Output(
+      "y", graph.moe_grouped_matmul(node.Input("a"), node.Input("b"), node.Input("starts"), nullptr,
+                                    nullptr, fe::graph::Moe_grouped_matmul_attributes()));
 }
 
 inline void AddPool(fe::graph::Graph& graph, NodeReader& node) {
