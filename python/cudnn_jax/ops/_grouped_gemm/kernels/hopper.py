@@ -157,12 +157,12 @@ def _as_block_of(descriptor, block):
 
 @gluon.jit
 def _steps(job, lefts, P: gl.constexpr):
-    """At least one for each quarter of the job before. Further ones multiply zeros."""
+    """An empty group takes one, which multiplies zeros."""
     _, start, end, _, _ = job
     if P.schedule.weight_rows:
-        return gl.maximum(gl.cdiv(end - start, _SIDE), _QUARTERS)
+        return gl.maximum(gl.cdiv(end - start, _SIDE), 1)
     else:
-        return gl.maximum(gl.cdiv(P.depth, _SIDE) * len(lefts), _QUARTERS)
+        return gl.cdiv(P.depth, _SIDE) * len(lefts)
 
 
 @gluon.jit
@@ -227,10 +227,13 @@ def _multiply(
     for number in range(gl.program_id(0), count, S.programs):
         job = job_list.read(jobs, number, count, S)
         for quarter in gl.static_range(_QUARTERS):
-            pending = _begin_step(ring, done, sums, quarter > 0, HALF, P)
-            _finish(quarter, held, weights, earlier, results, staging, HALF, P)
-            sums = _end_step(ring, done, pending, P)
-            done += 1
+            if quarter == 0 or quarter < _steps(job, lefts, P):
+                pending = _begin_step(ring, done, sums, quarter > 0, HALF, P)
+                _finish(quarter, held, weights, earlier, results, staging, HALF, P)
+                sums = _end_step(ring, done, pending, P)
+                done += 1
+            else:
+                _finish(quarter, held, weights, earlier, results, staging, HALF, P)
         biases = _biases(terms, job, P)
         weights = _router_weights(terms[2], job, HALF)
         for _ in range(_QUARTERS, _steps(job, lefts, P)):

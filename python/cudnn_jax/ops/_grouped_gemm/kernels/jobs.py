@@ -97,11 +97,15 @@ def _place(numbers, height, S: tl.constexpr):
 
 @triton.jit
 def _dealt(numbers, count, S: tl.constexpr):
-    """Every other whole turn is dealt backwards, so that no program always has the longer job."""
+    """Every other whole turn is dealt backwards, so that no program always has the longer job.
+
+    Half the programs begin with the short jobs, which wait for their stores.
+    """
     if S.weight_rows and S.programs:
-        turn = numbers // S.programs
-        is_backwards = (turn % 2 == 1) & (turn < count // S.programs)
-        numbers = tl.where(is_backwards, (2 * turn + 1) * S.programs - 1 - numbers, numbers)
+        turn, program, turns = numbers // S.programs, numbers % S.programs, count // S.programs
+        program = tl.where(turn % 2 == 1, S.programs - 1 - program, program)
+        moved = tl.where(2 * program < S.programs, turn, turns - 1 - turn)
+        numbers = tl.where(turn < turns, moved * S.programs + program, numbers)
     return numbers
 
 
