@@ -19,6 +19,8 @@ _FAMILIES = {
     "Norms, pooling and causal convolution": ("norm/", "pool/", "causal/"),
     "Mixtures of experts": ("grouped/", "glu/", "moe/"),
 }
+UNMEASURED = ("grouped/", "glu/", "moe/")
+"""Rows that begin so have no committed results."""
 _CANDIDATES = (
     OURS,
     training.IMPORTED,
@@ -42,6 +44,8 @@ M x K x N. Times are in microseconds unless said.
 {models}
 
 {tables}
+
+Not measured yet: {unmeasured}.
 
 ## Lowering
 
@@ -240,6 +244,7 @@ def render(results: dict[str, Any]) -> str:
         jax=results["jax"],
         models=_models_section(results["models"]),
         tables=tables(results["records"]),
+        unmeasured=", ".join(f"`{prefix}*`" for prefix in UNMEASURED),
         planning=planning_table(results["planning"]),
         rounds=ROUNDS,
         model_rounds=training.ROUNDS,
