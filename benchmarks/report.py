@@ -67,8 +67,6 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
 - **`norm/instance`, forward + backward.** Here the cotangent does not depend on the output, so XLA
   reads `x` once for the output and for the backward sums. A model cannot do that. With a barrier
   between the passes, ours is the faster.
-- **`resnet50/3` and `resnet50/4` forward, `resnet50/17` forward + backward.** XLA runs both
-  candidates, as the same launches. The calls are so short that the host may disturb their timing.
 - **`model/resnet` with the import alone.** XLA cannot fuse the ReLU and the skip into our batch
   norm. Given them as arguments, it is faster than stock Flax.
 
