@@ -14,6 +14,11 @@ from cudnn_jax._primitive.errors import warn_of_gather
 from cudnn_jax._primitive.lanes import Run, result_types
 
 
+def mesh_axes(entry: Any) -> tuple[str, ...]:
+    """Those that one entry of a `PartitionSpec` names."""
+    return entry if isinstance(entry, tuple) else (entry,) if entry else ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Split:
     """A parallel dimension of `size`, cut into `shards` along the mesh's `axes`."""
@@ -52,7 +57,7 @@ class Layout:
 
     def _mesh_axes(self, name: str, x: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
         for dim, entry in zip(self.call.dims(name), x.sharding.spec, strict=False):
-            yield dim, entry if isinstance(entry, tuple) else (entry,) if entry else ()
+            yield dim, mesh_axes(entry)
 
     @property
     def _taken(self) -> set[str]:

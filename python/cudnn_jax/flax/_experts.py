@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec
 
 from cudnn_jax import ops
 from cudnn_jax._primitive import config
+from cudnn_jax._primitive.layout import mesh_axes
 from cudnn_jax._primitive.precision import wide
 from cudnn_jax._primitive.sharding import explicit_sharding, vary_together
 
@@ -56,13 +57,9 @@ def _numbered_locally(tokens: Any, experts: Experts, axis_name: Any) -> Any:
 
 def _on_explicit_mesh(tokens: Any, experts: Experts, **options: Any) -> jax.Array:
     """Experts stay where they are. Each device sorts only the tokens that it has, or gathers."""
-
-    def axes(entry: Any) -> tuple[str, ...]:
-        return entry if isinstance(entry, tuple) else (entry,) if entry else ()
-
     given, stored = (jax.typeof(x).sharding for x in (tokens[0], experts.gate))
-    sharding, split = stored if given.mesh.empty else given, axes(stored.spec[0])
-    kept = [tuple(axis for axis in axes(entry) if axis not in split) for entry in given.spec[:-1]]
+    sharding, split = stored if given.mesh.empty else given, mesh_axes(stored.spec[0])
+    kept = [tuple(a for a in mesh_axes(entry) if a not in split) for entry in given.spec[:-1]]
     specs = PartitionSpec(*kept), PartitionSpec(split)
 
     def of_device(tokens: Any, experts: Experts) -> jax.Array:
