@@ -14,7 +14,7 @@ from cudnn_jax._primitive.precision import allows_tensor_cores
 from cudnn_jax._runtime import kernels, native
 from cudnn_jax._runtime.step import FP8, Unsupported
 from cudnn_jax.ops._grouped_gemm import definition, tilings
-from cudnn_jax.ops._grouped_gemm.problem import JOB_WORDS, Gating, Problem, Scale, Schedule, Tile
+from cudnn_jax.ops._grouped_gemm.problem import JOB_WORDS, Gating, Problem, Scale, Schedule
 from cudnn_jax.ops._products.op import Options
 
 _KERNELS = "cudnn_jax.ops._grouped_gemm.kernels"
@@ -62,18 +62,12 @@ class Launches:
             _, entries, blocks, width = (*reads[name].shape, 1)[:4]
             return Scale(count // entries, blocks, width, columns // width)
 
+        a_scale = scale("a_scale", rows)
+        scales = scale("scale", experts), scale("second_scale", experts)
+        has_blocks = any(each.blocks > 1 for each in (a_scale, *scales) if each)
+        is_precise = is_fp8 and self.options.precision != jax.lax.Precision.DEFAULT
         mean_rows = kernels.blocks(rows, experts)
         on_hopper = mean_rows > tilings.FEW_ROWS and self._suits_hopper(reads, writes.values())
-        problem = self._problem(
-            Schedule(rows, self._groups, experts, columns, tilings.HOPPER),
-            depth,
-            is_fp8=is_fp8,
-            matrices=tuple(math.prod(x.shape[:2]) for x in weights),
-            is_transposed=is_transposed,
-            a_scale=scale("a_scale", rows),
-            scales=(scale("scale", experts), scale("second_scale", experts)),
-            gating=gating,
-        )
         if on_hopper:
             tile = tilings.HOPPER_GATED if gating else tilings.HOPPER
         else:
@@ -83,12 +77,22 @@ class Launches:
                 mean_rows,
                 itemsize,
                 is_gated=bool(gating),
-                is_plain=not (
-                    problem.has_blocks or problem.is_precise or is_converted or itemsize > 2
-                ),
+                is_plain=not (has_blocks or is_precise or is_converted or itemsize > 2),
                 has_hopper=has_hopper(self.request),
             )
-        return self._launch("product", reads, writes, problem, tile, on_hopper)
+        problem = self._problem(
+            Schedule(rows, self._groups, experts, columns, tile),
+            depth,
+            is_fp8=is_fp8,
+            is_precise=is_precise,
+            has_blocks=has_blocks,
+            matrices=tuple(math.prod(x.shape[:2]) for x in weights),
+            is_transposed=is_transposed,
+            a_scale=a_scale,
+            scales=scales,
+            gating=gating,
+        )
+        return self._launch("product", reads, writes, problem, on_hopper)
 
     def weight_gradient(self, a: jax.Array | None, d_out: jax.Array, dtype: Any) -> jax.Array:
         """`[lanes, E, K, N]`. With no `a`, K is 1, and it is the gradient of a bias."""
@@ -105,7 +109,7 @@ class Launches:
             tile = tilings.weight_gradient(a.itemsize, has_hopper=has_hopper(self.request))
         schedule = Schedule(rows, self._groups, experts, columns, tile, weight_rows=depth)
         problem = self._problem(schedule, depth, is_fp8=False)
-        return self._launch("weight_gradient", reads, writes, problem, tile, on_hopper)["out"]
+        return self._launch("weight_gradient", reads, writes, problem, on_hopper)["out"]
 
     @property
     def _groups(self) -> int:
@@ -132,7 +136,6 @@ class Launches:
             None if is_fp8 else options.factor_dtype,
             options.product_dtype,
             "ieee" if is_exact else "tf32",
-            is_fp8 and options.precision != jax.lax.Precision.DEFAULT,
             **others,
         )
 
@@ -142,10 +145,9 @@ class Launches:
         reads: Arrays,
         writes: Mapping[str, Any],
         problem: Problem,
-        tile: Tile,
         on_hopper: bool,
     ) -> Arrays:
-        schedule = dataclasses.replace(problem.schedule, tile=tile)
+        schedule = problem.schedule
         lanes, programs = problem.lanes, schedule.capacity
         if lanes * schedule.rows > definition.MOST_ROWS or lanes * programs * JOB_WORDS >= 2**31:
             raise Unsupported("it takes fewer than 2**30 rows, and 2**28 tiles")
@@ -180,7 +182,7 @@ class Launches:
             reads,
             writes,
             (programs, lanes),
-            warps=tile.warps,
+            warps=schedule.tile.warps,
             aliases=aliases,
             P=dataclasses.replace(problem, schedule=schedule),
         )

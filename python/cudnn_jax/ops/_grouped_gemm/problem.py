@@ -96,8 +96,10 @@ class Problem:
     product_dtype: str
     precision: str
     """Triton's word for it."""
-    is_precise: bool
+    is_precise: bool = False
     """Whether each step's sum of FP8 products is added in float32."""
+    has_blocks: bool = False
+    """Whether a scale changes along the sum."""
     matrices: tuple[int, ...] = ()
     """In each weight. Lanes that share one wrap around."""
     is_transposed: bool = False
@@ -105,8 +107,3 @@ class Problem:
     a_scale: Scale | None = None
     scales: tuple[Scale | None, ...] = (None, None)
     gating: Gating | None = None
-
-    @property
-    def has_blocks(self) -> bool:
-        """Whether a scale changes along the sum."""
-        return any(each.blocks > 1 for each in (self.a_scale, *self.scales) if each)
