@@ -156,6 +156,16 @@ def test_the_gradient_passes_at_the_clamps_and_not_beyond(family):
     assert_same(case(inputs), case.expected(jax.tree.map(lambda x: x.astype("float32"), inputs)))
 
 
+def test_silu_is_right_for_each_gate_however_large_or_small(family):
+    sizes = np.array([0, 1e-30, 1e-3, 1, 9, 30, 80, 89, 200, 1e30, 3e38, np.inf])
+    gates = jnp.array([[*sizes, *-sizes]], jnp.bfloat16)
+    case = Case((64,), rows=64, depth=8, columns=gates.size, activation="silu")
+    inputs = case.inputs() | {"a": jnp.zeros((64, 8), jnp.bfloat16)}
+    out = case(inputs | {"gate_bias": gates, "up_bias": jnp.ones_like(gates)})
+    expected = jax.nn.silu(gates.astype("float32")).repeat(64, 0)
+    np.testing.assert_allclose(out.astype("float32"), expected, rtol=2**-8, atol=1e-36)
+
+
 @pytest.mark.parametrize("shape", [(0, 8, 8, 2), (8, 0, 8, 2), (8, 8, 0, 2), (8, 8, 8, 0)])
 def test_empty_arrays(shape, kernels):
     rows, depth, columns, experts = shape
