@@ -11,6 +11,7 @@ import numpy as np
 import cudnn_jax
 from benchmarks.harness import OURS, Function, Row
 from cudnn_jax import ops
+from cudnn_jax._primitive.config import Implementation
 from cudnn_jax.flax import nnx
 from cudnn_jax.ops._products import gating
 
@@ -66,14 +67,17 @@ def _pytorch(group_sizes: Any) -> Function:
     return functools.partial(torch._grouped_mm, offs=group_sizes.cumsum(0).int())
 
 
-def _untimed(function: Function) -> Function:
-    """On our kernels, without the wait for a timing that would choose them."""
+def _on(implementation: Implementation, function: Function) -> Function:
+    """Untuned: our kernels have one configuration, and tuning takes longer than the row."""
 
     def run(*inputs: Any, **constants: Any) -> Any:
-        with cudnn_jax.config(autotune=False):
+        with cudnn_jax.config(autotune=False, implementation=implementation):
             return function(*inputs, **constants)
 
     return run
+
+
+_on_kernels = functools.partial(_on, "triton")
 
 
 def _grouped(name: str, model: Model, is_skewed: bool) -> Row:
@@ -82,7 +86,10 @@ def _grouped(name: str, model: Model, is_skewed: bool) -> Row:
         name,
         f"{m} x {k} x {n}, {e} groups",
         ((m, k), (e, k, n)),
-        {OURS: ops.grouped_gemm_forward_jax, "Pallas": functools.partial(_pallas, name)},
+        {
+            OURS: _on_kernels(ops.grouped_gemm_forward_jax),
+            "Pallas": functools.partial(_pallas, name),
+        },
         2 * m * k * n,
         4 * m * k * n,
         constants={"group_sizes": _sizes(model, is_skewed)},
@@ -117,8 +124,8 @@ def _gated(name: str, model: Model, is_skewed: bool) -> Row:
         row,
         description=f"{row.description}, {model.activation}",
         shapes=(row.shapes[0], weight, weight, (model.rows,)),
-        candidates={OURS: ours, "Two grouped GEMMs": _untimed(twice)},
-        baselines={"one joined GEMM": _untimed(once)},
+        candidates={OURS: _on_kernels(ours), "Two grouped GEMMs": _on_kernels(twice)},
+        baselines={"one joined GEMM": _on_kernels(once)},
         prepare={"one joined GEMM": lambda a, g, u, w: [a, jnp.concatenate([g, u], 2), w]},
         torch_peers={},
         out_shape=(model.rows, model.hidden),
@@ -139,7 +146,7 @@ def _fp8(name: str, words: str, blocks: int, widths: int) -> Row:
     model, draw = MODELS["deepseek"], np.random.default_rng(0)
     row = _grouped(name, model, is_skewed=False)
     shapes = {"a_scale": (model.rows, blocks), "b_scale": (model.experts, blocks, widths)}
-    candidates: Any = {OURS: product, "plain JAX": functools.partial(product, implementation="xla")}
+    candidates = {OURS: _on_kernels(product), "plain JAX": _on("xla", product)}
     return dataclasses.replace(
         row,
         description=f"{row.description}, FP8, scales per {words}",
@@ -147,7 +154,7 @@ def _fp8(name: str, words: str, blocks: int, widths: int) -> Row:
         backward_flops=None,
         constants={n: draw.uniform(1, 2, s).astype("float32") for n, s in shapes.items()}
         | dict(row.constants),
-        baselines={"bfloat16": _untimed(wide)},
+        baselines={"bfloat16": _on_kernels(wide)},
         prepare=dict.fromkeys(candidates, narrowed),
         torch_peers={},
     )
@@ -181,7 +188,7 @@ def _layer(name: str, model: Model, tokens: int) -> Row:
         name,
         f"{tokens} tokens of {k}, {top_k} of {e} experts of {n}",
         ((tokens, k), (k, e), (e, k, n), (e, k, n), (e, n, k)),
-        {OURS: lambda x, *kernels: layer(*kernels)(x), "ragged_dot": plain},
+        {OURS: _on_kernels(lambda x, *kernels: layer(*kernels)(x)), "ragged_dot": plain},
         flops,
         2 * flops,
         weights=(1, 2, 3, 4),
@@ -196,10 +203,10 @@ def rows() -> list[Row]:
         for is_skewed in (False, True)
     ]
     decode = _grouped("grouped/decode", MODELS["qwen3"]._replace(rows=512), is_skewed=False)
-    listed += [
+    return [
+        *listed,
         dataclasses.replace(decode, backward_flops=None, baselines={}),
         _fp8("grouped/fp8", "channel", 1, 4096),
         _fp8("grouped/fp8-blocks", "block", 7168 // 128, 4096 // 128),
         *(_layer(f"moe/{name}", model, tokens=4096) for name, model in MODELS.items()),
     ]
-    return [dataclasses.replace(row, is_tuned=True) for row in listed]

@@ -114,7 +114,7 @@ so on, shuffled. A gated row's N counts both weights. DeepSeek-V3's rows have 16
 `ragged_dot_mgpu`, which has no gradient, with the best of 17 to 21 configurations in a sweep,
 except in `grouped/decode`. A gated row's peer and baseline are our `grouped_gemm` and XLA's
 activation. FP8 weights lie as `[E, N, K]`. The layer's peer is the same layer on
-`jax.lax.ragged_dot`.
+`jax.lax.ragged_dot`. In all these rows ours is `implementation="triton"`, with tuning off.
 
 A model's step has float32 weights, bfloat16 activations, AdamW, no dropout and no remat. Its loss
 and the norm of its gradient must be within 5% of stock Flax's. The candidates share one state, and
