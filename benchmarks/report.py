@@ -19,8 +19,8 @@ _FAMILIES = {
     "Norms, pooling and causal convolution": ("norm/", "pool/", "causal/"),
     "Mixtures of experts": ("grouped/", "glu/", "moe/"),
 }
-UNMEASURED = ("grouped/", "glu/", "moe/")
-"""Rows that begin so have no committed results."""
+UNMEASURED = ("moe/deepseek", "moe/gpt-oss")
+"""These rows have no committed results."""
 _CANDIDATES = (
     OURS,
     training.IMPORTED,
@@ -69,6 +69,8 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
   between the passes, ours is the faster.
 - **`model/resnet` with the import alone.** XLA cannot fuse the ReLU and the skip into our batch
   norm. Given them as arguments, it is faster than stock Flax.
+- **`grouped/qwen3-skewed`, against a dense product.** Padding each of its many small groups to 128
+  rows adds 12% to the tiles. No grouped peer is faster.
 
 FP8 gains little over a whole step. Its rounding takes a tenth of Llama's kernel time, and
 with the scales it doubles the launches. Attention, the head and the optimizer do not change.
@@ -115,6 +117,7 @@ so on, shuffled. A gated row's N counts both weights. DeepSeek-V3's rows have 16
 except in `grouped/decode`. A gated row's peer and baseline are our `grouped_gemm` and XLA's
 activation. FP8 weights lie as `[E, N, K]`. The layer's peer is the same layer on
 `jax.lax.ragged_dot`. In all these rows ours is `implementation="triton"`, with tuning off.
+They ran with `--xla_gpu_autotune_level=3`, at which XLA times its kernels and skips their check.
 
 A model's step has float32 weights, bfloat16 activations, AdamW, no dropout and no remat. Its loss
 and the norm of its gradient must be within 5% of stock Flax's. The candidates share one state, and
@@ -242,7 +245,7 @@ def render(results: dict[str, Any]) -> str:
         jax=results["jax"],
         models=_models_section(results["models"]),
         tables=tables(results["records"]),
-        unmeasured=", ".join(f"`{prefix}*`" for prefix in UNMEASURED),
+        unmeasured=", ".join(f"`{name}`" for name in UNMEASURED),
         planning=planning_table(results["planning"]),
         rounds=ROUNDS,
         model_rounds=training.ROUNDS,
