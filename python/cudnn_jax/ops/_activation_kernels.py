@@ -88,7 +88,9 @@ def _hard_sigmoid(z):
 
 @triton.jit
 def _sigmoid(z):
-    return 1 / (1 + tl.exp(-z))
+    """`exp` and `/` would take twice the instructions, to care for subnormal numbers."""
+    root = tl.rsqrt(1 + tl.exp2(-1.4426950408889634 * z))
+    return root * root
 
 
 @triton.jit

@@ -1,6 +1,5 @@
 """The products for any GPU, dtype and size. Each program does one job."""
 
-import math
 from typing import Any, NamedTuple
 
 import triton
@@ -12,7 +11,6 @@ from cudnn_jax.ops._grouped_gemm.problem import SCALE_BLOCK
 from cudnn_jax.ops._lines.kernels import evaluate
 
 _SCALE_BLOCK = tl.constexpr(SCALE_BLOCK)
-_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class _Place(NamedTuple):
@@ -93,11 +91,7 @@ def weight_gradient(jobs, counts, a, d_out, out, P: tl.constexpr):
 
 @triton.jit
 def gated(gate, up, G: tl.constexpr):
-    if G.name == "silu" or G.name == "swish":
-        # These two flush subnormal numbers, for which `exp` and `/` spend half of all instructions.
-        root = tl.rsqrt(1 + tl.exp2(-_LOG2_E * gate))
-        return gate * root * root * up
-    elif G.name is not None:
+    if G.name is not None:
         return activate(gate, G.name) * up
     else:
         return tl.broadcast(evaluate((gate, up), None, G)[G.result].to(tl.float32), gate)[0]
