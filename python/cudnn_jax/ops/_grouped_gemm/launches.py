@@ -14,7 +14,14 @@ from cudnn_jax._primitive.precision import allows_tensor_cores
 from cudnn_jax._runtime import kernels, native
 from cudnn_jax._runtime.step import FP8, Unsupported
 from cudnn_jax.ops._grouped_gemm import definition, tilings
-from cudnn_jax.ops._grouped_gemm.problem import JOB_WORDS, Gating, Problem, Scale, Schedule
+from cudnn_jax.ops._grouped_gemm.problem import (
+    JOB_WORDS,
+    Gating,
+    Problem,
+    Scale,
+    Schedule,
+    changes_along_sum,
+)
 from cudnn_jax.ops._products.op import Options
 
 _KERNELS = "cudnn_jax.ops._grouped_gemm.kernels"
@@ -64,7 +71,6 @@ class Launches:
 
         a_scale = scale("a_scale", rows)
         scales = scale("scale", experts), scale("second_scale", experts)
-        has_blocks = any(each.blocks > 1 for each in (a_scale, *scales) if each)
         is_precise = is_fp8 and self.options.precision != jax.lax.Precision.DEFAULT
         mean_rows = kernels.blocks(rows, experts)
         on_hopper = mean_rows > tilings.FEW_ROWS and self._suits_hopper(reads, writes.values())
@@ -73,6 +79,7 @@ class Launches:
         else:
             itemsize = 1 if is_fp8 else jnp.dtype(self.options.factor_dtype).itemsize
             is_converted = any(x.itemsize != itemsize for x in (reads["a"], *weights))
+            has_blocks = changes_along_sum(a_scale, *scales)
             tile = tilings.product(
                 mean_rows,
                 itemsize,
@@ -85,7 +92,6 @@ class Launches:
             depth,
             is_fp8=is_fp8,
             is_precise=is_precise,
-            has_blocks=has_blocks,
             matrices=tuple(math.prod(x.shape[:2]) for x in weights),
             is_transposed=is_transposed,
             a_scale=a_scale,

@@ -72,6 +72,10 @@ class Scale:
     width: int
 
 
+def changes_along_sum(*scales: Scale | None) -> bool:
+    return any(each.blocks > 1 for each in scales if each)
+
+
 @dataclasses.dataclass(frozen=True)
 class Gating:
     """`name(gate) * up`, or else lines whose first registers are the gate and the up value."""
@@ -98,8 +102,6 @@ class Problem:
     """Triton's word for it."""
     is_precise: bool = False
     """Whether each step's sum of FP8 products is added in float32."""
-    has_blocks: bool = False
-    """Whether a scale changes along the sum."""
     matrices: tuple[int, ...] = ()
     """In each weight. Lanes that share one wrap around."""
     is_transposed: bool = False
@@ -107,3 +109,7 @@ class Problem:
     a_scale: Scale | None = None
     scales: tuple[Scale | None, ...] = (None, None)
     gating: Gating | None = None
+
+    @property
+    def has_blocks(self) -> bool:
+        return changes_along_sum(self.a_scale, *self.scales)
