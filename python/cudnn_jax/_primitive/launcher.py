@@ -8,6 +8,7 @@ import jax
 
 from cudnn_jax._primitive import emulation, ffi
 from cudnn_jax._primitive.declaration import Arrays, Call, Request
+from cudnn_jax._primitive.sharding import vary_together
 from cudnn_jax._runtime import kernels, native
 from cudnn_jax._runtime.step import Step, Unsupported
 
@@ -56,7 +57,10 @@ class Launcher:
         elif step.kernel and not is_emulated:
             raise Unsupported("its kernel is compiled for the GPU at hand, and there is none")
         self.steps.append(step)
-        return emulation.launch(step, arrays) if is_emulated else ffi.launch(step, plan, arrays)
+        results = emulation.launch(step, arrays) if is_emulated else ffi.launch(step, plan, arrays)
+        # A custom call's results vary over no mesh axis, which would lead gradients astray.
+        operands = [arrays[tensor.name] for tensor in step.operands]
+        return {name: vary_together([x, *operands])[0] for name, x in results.items()}
 
     def plan(self, step: Step, device: int) -> tuple[Step, native.Plan]:
         settings = self.call.settings

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from cudnn_jax._primitive.declaration import Arrays, Request, cotangent, primal
-from cudnn_jax._primitive.sharding import vary_together
 from cudnn_jax._runtime.step import FP8, Unsupported
 from cudnn_jax.ops._grouped_gemm import definition, tilings
 from cudnn_jax.ops._grouped_gemm.launches import Launches
@@ -64,10 +63,7 @@ def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
             d_bias = launches.weight_gradient(None, d_product, arrays[side.bias].dtype)
             gradients[side.bias] = d_bias[:, :, 0]
 
-    # A launch's results vary over no mesh axis, which `jax.vjp` refuses in a cotangent.
-    (d_stored,) = pull_back(
-        {n: vary_together([d_factors.get(n, jnp.zeros_like(x)), x])[0] for n, x in factors.items()}
-    )
+    (d_stored,) = pull_back({n: d_factors.get(n, jnp.zeros_like(x)) for n, x in factors.items()})
     return {cotangent(name): x for name, x in (gradients | d_stored).items()}
 
 

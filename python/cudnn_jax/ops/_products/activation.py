@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Request
-from cudnn_jax._primitive.sharding import vary_together
 from cudnn_jax._runtime import kernels
 
 _TILE = (64, 64)
@@ -30,7 +29,5 @@ def pull_back(name: str, arrays: Arrays, request: Request) -> Arrays:
         TILE=_TILE,
         ACTIVATION=name,
     )
-    # A launch's results vary over no mesh axis, which `jax.vjp` refuses in a cotangent.
-    launched = request.launch(step, reads)
-    results = {each: vary_together([x, linear])[0] for each, x in launched.items()}
+    results = request.launch(step, reads)
     return results | {each: results[each].sum(0).astype(arrays["bias"].dtype) for each in writes}
