@@ -20,6 +20,20 @@ from cudnn_jax.ops._conv import (
     conv_transpose_backward_jax,
     conv_transpose_forward_jax,
 )
+from cudnn_jax.ops._delta_rule.api import (
+    gated_delta_net_backward_jax,
+    gated_delta_net_forward_jax,
+    kimi_delta_attention_backward_jax,
+    kimi_delta_attention_forward_jax,
+)
+from cudnn_jax.ops._delta_rule.parts import (
+    gated_delta_net_summary_backward_jax,
+    gated_delta_net_summary_forward_jax,
+    gated_delta_net_update_forward_jax,
+    kimi_delta_attention_summary_backward_jax,
+    kimi_delta_attention_summary_forward_jax,
+    kimi_delta_attention_update_forward_jax,
+)
 from cudnn_jax.ops._flex_attention.api import (
     flex_attention_backward_jax,
     flex_attention_forward_jax,
@@ -79,6 +93,11 @@ __all__ = [
     "conv_transpose_forward_jax",
     "flex_attention_backward_jax",
     "flex_attention_forward_jax",
+    "gated_delta_net_backward_jax",
+    "gated_delta_net_forward_jax",
+    "gated_delta_net_summary_backward_jax",
+    "gated_delta_net_summary_forward_jax",
+    "gated_delta_net_update_forward_jax",
     "gemm_glu_backward_jax",
     "gemm_glu_forward_jax",
     "group_norm_backward_jax",
@@ -89,6 +108,11 @@ __all__ = [
     "grouped_gemm_glu_forward_jax",
     "instance_norm_backward_jax",
     "instance_norm_forward_jax",
+    "kimi_delta_attention_backward_jax",
+    "kimi_delta_attention_forward_jax",
+    "kimi_delta_attention_summary_backward_jax",
+    "kimi_delta_attention_summary_forward_jax",
+    "kimi_delta_attention_update_forward_jax",
     "kv_cache_update_forward_jax",
     "layer_norm_backward_jax",
     "layer_norm_forward_jax",

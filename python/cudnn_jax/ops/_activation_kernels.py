@@ -6,13 +6,13 @@ import triton.language as tl
 
 @triton.jit
 def activate(z, NAME: tl.constexpr):
-    return _value_and_slope(z, NAME)[0]
+    return value_and_slope(z, NAME)[0]
 
 
 @triton.jit
 def pull_back(d_out, z, NAME: tl.constexpr):
     """The cotangent of `z`. A flat part stops even an infinite one, as in JAX."""
-    slope = _value_and_slope(z, NAME)[1]
+    slope = value_and_slope(z, NAME)[1]
     if NAME == "relu" or NAME == "relu6" or NAME == "hard_tanh" or NAME == "hard_sigmoid":
         return tl.where(slope == 0, 0.0, d_out * slope)
     else:
@@ -20,7 +20,7 @@ def pull_back(d_out, z, NAME: tl.constexpr):
 
 
 @triton.jit
-def _value_and_slope(z, NAME: tl.constexpr):
+def value_and_slope(z, NAME: tl.constexpr):
     if NAME == "identity":
         return z, 1.0
     elif NAME == "relu":

@@ -49,9 +49,20 @@ class Bound(NamedTuple):
         saved: Any,
         implementation: Implementation | None,
     ) -> Arrays:
-        """`d_out` and `out` are arrays, or have the outputs as attributes."""
         op, inputs = self.op, _lifted(self.op, self._present)
-        types = apply.output_types(op, inputs, self.options)
+        gradients = apply.backward(
+            op,
+            inputs | _lifted(op, self.checked_outputs(d_out, out, saved)),
+            self.options,
+            implementation=implementation,
+            wanted=[name for name, x in inputs.items() if jnp.issubdtype(x.dtype, jnp.floating)],
+        )
+        return {n: _lowered(x, x.ndim - self._present[n].ndim) for n, x in gradients.items()}
+
+    def checked_outputs(self, d_out: Any, out: Any, saved: Any) -> Arrays:
+        """`d_out` and `out` are arrays, or have the outputs as attributes."""
+        op = self.op
+        types = apply.output_types(op, _lifted(op, self._present), self.options)
         residuals, added = op.residuals & types.keys(), _added(op, self._present)
         if not isinstance(saved, Mapping) or saved.keys() != residuals:
             raise ValueError(
@@ -72,16 +83,7 @@ class Bound(NamedTuple):
                 raise ValueError(f"out must be the forward pass's whole result, with its {name}")
             x = checked(f"out{suffix}", name, x, added)
             operands |= {name: x, cotangent(name): jnp.zeros_like(x) if d_x is None else d_x}
-
-        wanted = [name for name, x in inputs.items() if jnp.issubdtype(x.dtype, jnp.floating)]
-        gradients = apply.backward(
-            op,
-            inputs | _lifted(op, operands),
-            self.options,
-            implementation=implementation,
-            wanted=wanted,
-        )
-        return {n: _lowered(x, x.ndim - self._present[n].ndim) for n, x in gradients.items()}
+        return operands
 
     @property
     def _present(self) -> Arrays:

@@ -4,11 +4,11 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax.ops import _arguments as check
+from cudnn_jax.ops import _runs
 from cudnn_jax.ops._bound import Bound, for_backward
 from cudnn_jax.ops._causal_conv1d import op
 from cudnn_jax.ops._causal_conv1d.definition import Options
@@ -165,16 +165,8 @@ def causal_conv1d_update_forward_jax(
             f"got shape {state.shape}"
         )
     check.exactly("state", state, state.shape, x.dtype, "x")
-    if state_indices is None and state.shape[0] != x.shape[0]:
-        if state.shape[0] < x.shape[0]:
-            raise ValueError(f"state must have a slot for each of {len(x)} rows, got {len(state)}")
-        state_indices = jnp.arange(x.shape[0])
-    if state_indices is not None:
-        indices = check.indices("state_indices", state_indices)
-        inputs["state_indices"] = check.exactly(
-            "state_indices", indices, x.shape[:1], indices.dtype, "the rows of x"
-        )
-    declared = op.update(is_indexed=state_indices is not None)
+    inputs["state_indices"] = _runs.state_indices(state_indices, len(x), len(state))
+    declared = op.update(is_indexed=inputs["state_indices"] is not None)
     call = Bound(declared, inputs, Options(check.activation("activation", activation)))
     outputs, _ = call.forward(implementation, declared.name, return_residual=False)
     return CausalConvUpdate(outputs["out"], outputs["new_state"])
@@ -212,19 +204,10 @@ def _parse(
     padding_id = check.integer("padding_segment_id", padding_segment_id, -(2**31))
     state = None if initial_state is None else check.array("initial_state", initial_state)
 
-    count: list[int] = []
-    if segment_ids is not None:
-        ids = check.integers("segment_ids", segment_ids)
-        ids = ids.astype(jnp.int32 if ids.dtype.itemsize <= 4 else jnp.int64)
-        inputs["segment_ids"] = check.exactly("segment_ids", ids, x.shape[:2], ids.dtype, "[B, T]")
-        if num_segments is not None:
-            count = [check.integer("num_segments", num_segments, 1)]
-        elif state is not None:
-            count = [state.shape[1] if state.ndim == 4 else 1]
-        elif returns_state:
-            raise ValueError("num_segments must say how many final states each row has")
-    elif num_segments is not None:
-        raise ValueError("num_segments needs segment_ids")
+    given = None if state is None else state.shape[1] if state.ndim == 4 else 1
+    inputs["segment_ids"], count = _runs.parse(
+        segment_ids, num_segments, x.shape[:2], given, returns_state=returns_state
+    )
     if state is not None:
         shape = (x.shape[0], *count, inputs["weight"].shape[0] - 1, x.shape[2])
         like = f"x's {'[B, S, W - 1, D]' if count else '[B, W - 1, D]'}"

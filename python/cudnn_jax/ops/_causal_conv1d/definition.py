@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax._primitive.precision import wide
 from cudnn_jax.graph._kinds import ACTIVATIONS
-from cudnn_jax.ops._causal_conv1d.sequences import Sequences, pick, shifted
+from cudnn_jax.ops._causal_conv1d.sequences import Sequences
+from cudnn_jax.ops._runs import pick, shifted
 
 
 class Options(NamedTuple):
@@ -22,7 +23,7 @@ class Options(NamedTuple):
 def sequences(arrays: Arrays, options: Options) -> Sequences:
     ids = arrays.get("segment_ids", jnp.zeros(arrays["x"].shape[:2], jnp.int32))
     is_padding = ids == (options.padding_id if "segment_ids" in arrays else -1)
-    return Sequences(ids, is_padding, arrays["weight"].shape[0] - 1, options.states)
+    return Sequences(ids, is_padding, options.states, reach=arrays["weight"].shape[0] - 1)
 
 
 def states(arrays: Arrays, name: str = "initial_state") -> jax.Array:

@@ -11,7 +11,7 @@ from cudnn_jax._runtime import kernels
 from cudnn_jax._runtime.step import Step, Unsupported
 from cudnn_jax.ops._causal_conv1d import definition
 from cudnn_jax.ops._causal_conv1d.definition import Options
-from cudnn_jax.ops._causal_conv1d.sequences import pick
+from cudnn_jax.ops._runs import pick
 
 WIDEST = 32
 CONTINUES, PADDING, FROM_ZEROS = 0, -1, -2
