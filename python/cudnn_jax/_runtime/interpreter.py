@@ -58,6 +58,7 @@ def _patched() -> Iterator[None]:
         mock.patch.object(triton.JITFunction, "__call__", call),
         mock.patch.object(interpreter.InterpreterBuilder, "binary_op", _binary),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
+        mock.patch.object(interpreter.InterpreterBuilder, "get_bf16", _bfloat16, create=True),
         mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
         contextlib.ExitStack() as stack,
     ):
@@ -79,22 +80,34 @@ def _convert(x: np.ndarray, source: Any, target: Any, rounding: Any) -> np.ndarr
     return _convert_float(x, source, target, rounding)
 
 
-def _binary(builder: Any, *arguments: Any) -> Any:
+def _widened(x: Any) -> Any:
+    """It would compute with the bits of bfloat16 as integers."""
+    if not x.dtype.is_bf16():
+        return x
+    return interpreter.TensorHandle(_convert(x.data, x.dtype, tl.float32, None), tl.float32)
+
+
+def _bfloat16(_: Any, value: Any) -> Any:
+    rounded = np.atleast_1d(value).astype(ml_dtypes.bfloat16)
+    return interpreter.TensorHandle(rounded.view(np.uint16), tl.bfloat16)
+
+
+def _binary(builder: Any, a: Any, b: Any, function: Any) -> Any:
     """It would give a comparison the type of its operands."""
-    result = _binary_op(builder, *arguments)
+    result = _binary_op(builder, _widened(a), _widened(b), function)
+    if a.dtype.is_bf16() and result.data.dtype != bool:
+        return _bfloat16(builder, result.data)
     return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
 def _dot(builder: Any, a: Any, b: Any, total: Any, precision: Any, *others: Any) -> Any:
-    """It would multiply the bits of bfloat16 as integers, and keep those that TF32 drops."""
+    """It would keep the bits that TF32 drops."""
 
     def as_read(x: Any) -> Any:
-        if x.dtype.is_bf16():
-            return interpreter.TensorHandle(_convert(x.data, x.dtype, tl.float32, None), tl.float32)
         if x.dtype.is_fp32() and precision.name == "TF32":
             truncated = (x.data.view(np.int32) & ~0x1FFF).view(np.float32)
             return interpreter.TensorHandle(truncated, tl.float32)
-        return x
+        return _widened(x)
 
     return _create_dot(builder, as_read(a), as_read(b), total, precision, *others)
 

@@ -113,4 +113,8 @@ def log1p(z):
 
 @triton.jit
 def _softplus(z):
-    return tl.where(z < 0, 0.0, z) + log1p(tl.exp(-tl.abs(z)))
+    """A least-squares fit gives `log1p(u) / u` on [0, 1] to 3e-7, in far fewer instructions."""
+    u = tl.exp2(-1.4426950408889634 * tl.abs(z))
+    high = 0.17768381 + u * (-0.10787294 + u * (0.044156003 - 0.008543284 * u))
+    ratio = 1 + u * (-0.49997927 + u * (0.33279553 + u * (-0.24509279 + u * high)))
+    return tl.where(z < 0, 0.0, z) + u * ratio

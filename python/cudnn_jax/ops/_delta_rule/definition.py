@@ -148,7 +148,7 @@ def _activated(arrays: Arrays, options: Options) -> Arrays:
 
 def _chunk(state: jax.Array, x: Arrays, options: Options) -> tuple[jax.Array, jax.Array | None]:
     einsum = functools.partial(jnp.einsum, precision=options.precision)
-    sums, meets = _halvings()
+    sums, meets = halvings()
     logarithms = jnp.einsum(
         "lit,tnk->link", sums.astype(state.dtype), x["gate"], precision="highest"
     )
@@ -175,7 +175,7 @@ def _chunk(state: jax.Array, x: Arrays, options: Options) -> tuple[jax.Array, ja
     return after, out + (query * key).sum(-1, keepdims=True) * written
 
 
-def _halvings() -> tuple[np.ndarray, np.ndarray]:
+def halvings() -> tuple[np.ndarray, np.ndarray]:
     """Which gates each token sums at each level, and which pairs of tokens meet there.
 
     A pair meets in the smallest aligned block that holds both, and the decay between them is the

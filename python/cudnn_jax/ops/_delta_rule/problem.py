@@ -9,9 +9,10 @@ SPAN_WORDS = 5
 """Its start, length and first chunk, and the slots of its initial and final states."""
 CHUNK_WORDS = 2
 """Its start, and the tokens from there to the end of its span."""
-FACTORS = BETA, QUERY, KEY, LATE_KEY = range(4)
-"""What the scans multiply each token's products by. With a gate for each channel, there is only
-the first: the others are part of decayed copies of the queries and keys."""
+FACTORS = BETA, QUERY_NORM, KEY_NORM, SUM, QUERY, KEY, LATE_KEY = range(7)
+"""A chunk's numbers for each token: the norms are inverse, and the sum is of the decays' logarithms.
+The scans multiply their products by the last three. With a gate for each channel there are only
+the first three, and the scans read decayed copies of the queries and keys."""
 NARROWEST = 64
 """Narrower heads are filled up, to the rows of one instruction of an H100's tensor cores."""
 
@@ -54,4 +55,4 @@ class Problem:
 
     @property
     def factors(self) -> int:
-        return 1 if self.is_per_channel else len(FACTORS)
+        return SUM if self.is_per_channel else len(FACTORS)

@@ -147,7 +147,9 @@ class _Launches:
                 writes[name] = self.with_all_heads(primal(name))
             elif name != "d_initial_state":
                 writes[name] = self.per_chunk(*self.arrays[primal(name)].shape[1:], dtype="float32")
-        reads = self._chunk_reads | walked | _pick(self.arrays, "d_out")
+        reads = self._chunk_reads | walked | _pick(self.arrays | self._prepared, "d_out", "factors", "decay")
+        if problem.is_per_channel:
+            reads["own_halvings"] = jnp.asarray(definition.halvings()[0], self.dtype)
         step = kernels.one_of(
             kernels.step(
                 f"{_KERNELS}.gradient:gradient",
@@ -179,6 +181,8 @@ class _Launches:
     @functools.cached_property
     def _chunk_reads(self) -> Arrays:
         reads, spans = _pick(self.arrays, *_PER_CHUNK), self.spans
+        if self.problem.is_per_channel:
+            reads["halvings"] = jnp.asarray(definition.halvings()[0], jnp.float16)
         if spans.is_packed:
             chunks = jnp.stack([spans.chunk_starts, spans.remaining], -1)
             reads |= {"marks": spans.marks, "chunks": chunks}

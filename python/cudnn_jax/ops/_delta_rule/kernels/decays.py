@@ -1,14 +1,16 @@
 """The decay between two tokens of a chunk.
 
 With a gate for each channel it has to be split into a factor for each token, so that tensor cores
-can sum over the channels. `definition._halvings` says how. A matrix of zeros and ones sums the
+can sum over the channels. `definition.halvings` says how. A matrix of zeros and ones sums the
 logarithms, so nothing cancels, and its transpose gives their gradients.
 """
 
 import triton
 import triton.language as tl
 
-from cudnn_jax.ops._delta_rule.kernels.inputs import CHUNK
+from cudnn_jax.ops._delta_rule.kernels.inputs import CHUNK, LEVELS, block
+
+FROM_START, TO_END = LEVELS, LEVELS + 1
 
 
 @triton.jit
@@ -18,36 +20,32 @@ def grid():
 
 
 @triton.jit
-def meets(LEVEL: tl.constexpr):
+def meets(level):
     """It is symmetric."""
     i, j = grid()
-    return (i ^ j) >> LEVEL == 1
+    return (i ^ j) >> level == 1
 
 
 @triton.jit
-def is_later(tokens, LEVEL: tl.constexpr):
+def is_later(tokens, level):
     """Whether they lie in the second half of their block."""
-    return (tokens >> LEVEL) & 1 == 1
+    return (tokens >> level) & 1 == 1
 
 
 @triton.jit
-def to_middle(tokens, gates, LEVEL: tl.constexpr):
-    """Whether a gate lies between a token and the middle of its block."""
-    return ((tokens ^ gates) >> LEVEL == 0) & (is_later(tokens, LEVEL) == (gates <= tokens))
+def summed(table, level):
+    """The gates that each token sums at a level, or `FROM_START`, or `TO_END`."""
+    return tl.load(block(table, level, tl.arange(0, CHUNK), CHUNK, CHUNK))
 
 
 @triton.jit
 def ones(where, dtype: tl.constexpr):
-    return tl.where(where, 1.0, 0.0).to(dtype)
+    return tl.where(where, tl.full([], 1, dtype), tl.zeros([], dtype))
 
 
 @triton.jit
-def of_heads(logarithms):
-    """For one gate in all channels: the decays between tokens, as a symmetric matrix, from the
-    chunk's start, to its end, and across it."""
+def between(sums):
+    """With one gate for all channels, from the running sums of its logarithms. It is symmetric."""
     i, j = grid()
-    sums = tl.cumsum(logarithms, 0)
-    total = tl.sum(tl.where(tl.arange(0, CHUNK) == CHUNK - 1, sums, 0.0), 0)
-    between = sums[:, None] - sums[None, :]
-    between = tl.exp2(tl.where(j <= i, between, -between))
-    return between, tl.exp2(sums), tl.exp2(total - sums), tl.exp2(total)
+    difference = sums[:, None] - sums[None, :]
+    return tl.exp2(tl.where(j <= i, difference, -difference))

@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 
 from cudnn_jax.ops._delta_rule.kernels import decays, inputs
-from cudnn_jax.ops._delta_rule.kernels.inputs import CHUNK, LEVELS, PADDING
+from cudnn_jax.ops._delta_rule.kernels.inputs import BETA, CHUNK, KEY, KEY_NORM, LATE_KEY, LEVELS, PADDING, QUERY, QUERY_NORM, SUM
 
 
 @triton.jit
 def gradient(
-    query, key, gate, beta, a_log, dt_bias, marks, chunks,
-    d_out, states, d_states, errors, d_errors,
+    query, key, gate, beta, a_log, dt_bias, marks, chunks, halvings, own_halvings,
+    factors, decay, d_out, states, d_states, errors, d_errors,
     d_query, d_key, d_value, d_gate, d_beta, d_a_log, d_dt_bias,
     P: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -22,49 +22,61 @@ def gradient(
     if remaining > 0:
         is_in_span = inputs.in_span(marks, remaining, P)
         kinds = inputs.marks_of(marks, first, is_in_span)
-        b, b_slope = inputs.betas(beta, first, head, kinds != PADDING, P)
+        is_live = kinds != PADDING
+        own = inputs.factor(factors, number, 0, P)
+        b = tl.load(own + BETA * CHUNK)
         d_q, d_k, d_late_k, d_scores, d_overlaps, d_across, d_b = _over_values(
             d_out, states, d_states, errors, d_errors, d_value,
-            number, first, head, is_in_span, kinds != PADDING, b, P, ROWS, STAGES,
+            number, first, head, is_in_span, is_live, b, P, ROWS, STAGES,
         )  # fmt: skip
-        _store_scalars(d_beta, d_b * b_slope, first, head, is_in_span, P)
+        slope = inputs.betas(beta, first, head, is_live, P)[1]
+        _store_scalars(d_beta, d_b * slope, first, head, is_in_span, P)
 
-        q = inputs.keys(query, first, head, kinds != PADDING, P.query_heads, P).T
-        k = inputs.keys(key, first, head, kinds != PADDING, P.key_heads, P).T
-        q_norm, k_norm = inputs.inverse_norm(q, 0, P), inputs.inverse_norm(k, 0, P)
-        q_factor, k_factor = P.scale * q_norm, b * k_norm
-        d_q *= q_factor[None, :]
-        d_k *= -k_factor[None, :]
-        d_late_k *= k_factor[None, :]
+        q_factor, k_factor = P.scale * tl.load(own + QUERY_NORM * CHUNK), b * tl.load(own + KEY_NORM * CHUNK)
         d_scores *= q_factor[:, None] * k_factor[None, :]
         d_overlaps *= -k_factor[:, None] * k_factor[None, :]
-
-        logarithms, by_gate, by_a_log = inputs.gates(gate, a_log, dt_bias, first, head, kinds, P)
         if P.is_per_channel:
-            d_q, d_k, d_log = _through_channels(
-                q, k, logarithms, d_q, d_k, d_late_k, d_scores, d_overlaps, d_across
-            )
-            # Reading the gates again frees the registers that their slopes would hold.
-            tl.debug_barrier()
-            _, by_gate, by_a_log = inputs.gates(gate, a_log, dt_bias, first, head, kinds, P)
-            _store_vectors(d_gate, d_log.T * by_gate, first, head, is_in_span, P)
-            if d_dt_bias is not None:
-                channels = tl.arange(0, P.key_block)
-                part = tl.sum(d_log.T * by_gate, 0)
-                tl.store(d_dt_bias + number * P.key_dim + channels, part, channels < P.key_dim)
-            if d_a_log is not None:
-                tl.store(d_a_log + number, tl.sum(d_log.T * by_a_log))
+            d_q = (d_q * q_factor[None, :]).to(key.dtype.element_ty)
+            d_k = (d_k * -k_factor[None, :]).to(key.dtype.element_ty)
+            d_late_k = (d_late_k * k_factor[None, :]).to(key.dtype.element_ty)
+            d_across *= tl.load(decay + number * P.key_block + tl.arange(0, P.key_block))
         else:
+            d_q *= tl.load(own + QUERY * CHUNK)[None, :]
+            d_k *= (b * tl.load(own + KEY * CHUNK))[None, :]
+            d_late_k *= (b * tl.load(own + LATE_KEY * CHUNK))[None, :]
+        q = inputs.keys(query, first, head, is_live, P.query_heads, P)
+        k = inputs.keys(key, first, head, is_live, P.key_heads, P)
+
+        if P.is_per_channel:
+            logarithms = inputs.gates(gate, a_log, dt_bias, first, head, kinds, P)[0]
+            d_q, d_k, d_log = _through_channels(
+                q.T, k.T, logarithms.to(tl.float16).T, d_q, d_k, d_late_k, d_scores, d_overlaps,
+                halvings, own_halvings,
+            )  # fmt: skip
+            d_log = (d_log + d_across[:, None]).T
+        else:
+            between = decays.between(tl.load(own + SUM * CHUNK))
             d_q, d_k, d_log = _through_heads(
-                q, k, logarithms, d_q, d_k, d_late_k, d_scores, d_overlaps, d_across
+                q, k, d_q, d_k, d_late_k, d_scores * between, d_overlaps * between
             )
+            d_log += tl.load(decay + number) * tl.sum(d_across)
+
+        # Reading the inputs again, after a barrier, frees the registers that would hold them.
+        tl.debug_barrier()
+        q_norm, k_norm = own + QUERY_NORM * CHUNK, own + KEY_NORM * CHUNK
+        _through_norm(d_query, d_q.T, query, q_norm, first, head, is_in_span, is_live, P.query_heads, P)
+        _through_norm(d_key, d_k.T, key, k_norm, first, head, is_in_span, is_live, P.key_heads, P)
+        _, by_gate, by_a_log = inputs.gates(gate, a_log, dt_bias, first, head, kinds, P)
+        if P.is_per_channel:
+            _store_vectors(d_gate, d_log * by_gate, first, head, is_in_span, P)
+        else:
             _store_scalars(d_gate, d_log * by_gate, first, head, is_in_span, P)
-            if d_dt_bias is not None:
-                tl.store(d_dt_bias + number, tl.sum(d_log * by_gate))
-            if d_a_log is not None:
-                tl.store(d_a_log + number, tl.sum(d_log * by_a_log))
-        _store_vectors(d_query, _through_norm(d_q, q, q_norm, P).T, first, head, is_in_span, P)
-        _store_vectors(d_key, _through_norm(d_k, k, k_norm, P).T, first, head, is_in_span, P)
+        if d_dt_bias is not None:
+            channels = tl.arange(0, P.key_block if P.is_per_channel else 1)
+            part = tl.sum(d_log * by_gate, 0)
+            tl.store(d_dt_bias + number * P.gate_dim + channels, part, channels < P.gate_dim)
+        if d_a_log is not None:
+            tl.store(d_a_log + number, tl.sum(d_log * by_a_log))
 
 
 @triton.jit
@@ -104,59 +116,54 @@ def _over_values(
 
 
 @triton.jit
-def _through_channels(q, k, logarithms, d_q, d_k, d_late_k, d_scores, d_overlaps, d_across):
+def _through_channels(q, k, logarithms, d_q, d_k, d_late_k, d_scores, d_overlaps, halvings, own_halvings):
+    """It stays in the inputs' dtype, since wider tiles would not fit in the registers."""
     dtype: tl.constexpr = k.dtype
     i, j = decays.grid()
-    d_diagonal = tl.sum(tl.where(i == j, d_scores, 0.0), 1)[None, :]
     d_scores, d_overlaps = _mirrored(d_scores.to(dtype)), _mirrored(d_overlaps.to(dtype))
-    narrow = logarithms.to(tl.float16).T
 
-    from_start = tl.exp2(tl.dot(narrow, decays.ones(i <= j, tl.float16)))
+    from_start = tl.exp2(tl.dot(logarithms, decays.summed(halvings, decays.FROM_START).T)).to(dtype)
     d_q *= from_start
     d_k *= from_start
-    d_log = (d_across * tl.exp2(tl.sum(logarithms, 0)))[:, None] + tl.zeros_like(d_q)
-    d_log = tl.dot((q * d_q + k * d_k).to(dtype), decays.ones(j <= i, dtype), d_log)
-    d_late_k *= tl.exp2(tl.dot(narrow, decays.ones(i > j, tl.float16)))
-    d_log = tl.dot((k * d_late_k).to(dtype), decays.ones(j > i, dtype), d_log)
-    d_q += d_diagonal * k
-    d_k += d_diagonal * q + d_late_k
+    d_log = tl.dot(q * d_q + k * d_k, decays.summed(own_halvings, decays.FROM_START))
+    d_late_k *= tl.exp2(tl.dot(logarithms, decays.summed(halvings, decays.TO_END).T)).to(dtype)
+    d_log = tl.dot(k * d_late_k, decays.summed(own_halvings, decays.TO_END), d_log)
+    zeros = tl.zeros_like(d_scores)
+    d_diagonal = tl.where(i == j, d_scores, zeros)
+    d_q = tl.dot(k, d_diagonal, d_q.to(tl.float32)).to(dtype)
+    d_k = tl.dot(q, d_diagonal, d_k.to(tl.float32) + d_late_k).to(dtype)
 
-    for level in tl.static_range(LEVELS):
-        decay = tl.exp2(tl.dot(narrow, decays.ones(decays.to_middle(j, i, level), tl.float16)))
+    for level in tl.range(LEVELS, num_stages=3):
         is_later, meets = decays.is_later(j, level), decays.meets(level)
-        # Later tokens get their query's gradient from this, and earlier ones their key's.
-        x = tl.where(is_later, q, k)
-        d_x = decay * tl.dot((x * decay).to(dtype), tl.where(meets, d_scores, 0.0).to(dtype))
-        d_q += tl.where(is_later, d_x, 0.0)
-        d_k += tl.where(is_later, 0.0, d_x)
-        d_sums = x * d_x
-        d_x = decay * tl.dot((k * decay).to(dtype), tl.where(meets, d_overlaps, 0.0).to(dtype))
-        d_k += d_x
-        d_sums += k * d_x
-        d_log = tl.dot(d_sums.to(dtype), decays.ones(decays.to_middle(i, j, level), dtype), d_log)
+        decay = tl.exp2(tl.dot(logarithms, decays.summed(halvings, level).T)).to(dtype)
+        # Later tokens get their query's gradient from `x`, and earlier ones their key's.
+        y = k * decay
+        x = tl.where(is_later, q * decay, y)
+        d_x = tl.dot(x, tl.where(meets, d_scores, zeros)).to(dtype)
+        d_y = tl.dot(y, tl.where(meets, d_overlaps, zeros)).to(dtype)
+        d_log = tl.dot(x * d_x + y * d_y, decays.summed(own_halvings, level), d_log)
+        d_q = tl.where(is_later, d_q + decay * d_x, d_q)
+        d_k += decay * tl.where(is_later, d_y, d_y + d_x)
     return d_q, d_k, d_log
 
 
 @triton.jit
-def _through_heads(q, k, logarithms, d_q, d_k, d_late_k, d_scores, d_overlaps, d_across):
+def _through_heads(q, k, d_q, d_k, d_late_k, d_scores, d_overlaps):
     dtype: tl.constexpr = k.dtype
     i, j = decays.grid()
-    between, from_start, to_end, across = decays.of_heads(logarithms)
-    d_q *= from_start[None, :]
-    d_k *= from_start[None, :]
-    d_late_k *= to_end[None, :]
-    d_scores = tl.where(j <= i, d_scores * between, 0.0)
-    d_overlaps = tl.where(j < i, d_overlaps * between, 0.0)
+    d_scores = tl.where(j <= i, d_scores, 0.0).to(dtype)
+    d_overlaps = tl.where(j < i, d_overlaps, 0.0).to(dtype)
+    d_from_start = q.T * d_q.to(dtype) + k.T * d_k.to(dtype)
+    d_to_end = k.T * d_late_k.to(dtype)
+    d_q = tl.dot(k.T, d_scores.T, d_q).to(dtype)
+    d_k = tl.dot(q.T, d_scores, d_k + d_late_k)
+    d_k = tl.dot(k.T, d_overlaps, tl.dot(k.T, d_overlaps.T, d_k)).to(dtype)
 
-    # Gate i lies between the tokens j before it and those from it on.
-    d_between = d_scores * tl.dot(q.T, k) + d_overlaps * tl.dot(k.T, k)
-    d_before = tl.dot(decays.ones(j >= i, dtype), d_between.to(dtype))
-    d_before += tl.sum(k * d_late_k, 0)[None, :]
-    d_log = tl.sum(tl.where(j < i, d_before, tl.sum(q * d_q + k * d_k, 0)[None, :]), 1)
-
-    d_scores, d_overlaps = d_scores.to(dtype), d_overlaps.to(dtype)
-    d_k = tl.dot(k, d_overlaps, tl.dot(k, d_overlaps.T, tl.dot(q, d_scores, d_k + d_late_k)))
-    return tl.dot(k, d_scores.T, d_q), d_k, d_log + across * tl.sum(d_across)
+    # Gate i lies between the tokens j before it and those from it on. Products sum the channels.
+    d_between = d_scores * tl.dot(q, k.T).to(dtype) + d_overlaps * tl.dot(k, k.T).to(dtype)
+    everywhere = tl.full(k.shape, 1, dtype)
+    d_before = tl.dot(decays.ones(j >= i, dtype), d_between, tl.dot(everywhere, d_to_end))
+    return d_q, d_k, tl.sum(tl.where(j < i, d_before, tl.dot(everywhere, d_from_start)), 1)
 
 
 @triton.jit
@@ -166,12 +173,14 @@ def _mirrored(x):
 
 
 @triton.jit
-def _through_norm(d_x, x, inverse_norm, P: tl.constexpr):
+def _through_norm(
+    out, d_x, x, norms, first, head, is_in_span, is_live, HEADS: tl.constexpr, P: tl.constexpr
+):
     """`d_x` is the gradient of `x` with its norm held fixed."""
     if P.normalizes:
-        return d_x - x * (tl.sum(x * d_x, 0) * inverse_norm * inverse_norm)[None, :]
-    else:
-        return d_x
+        tile, inverse = inputs.keys(x, first, head, is_live, HEADS, P).to(tl.float32), tl.load(norms)
+        d_x -= tile * (tl.sum(tile * d_x, 1) * inverse * inverse)[:, None]
+    _store_vectors(out, d_x, first, head, is_in_span, P)
 
 
 @triton.jit

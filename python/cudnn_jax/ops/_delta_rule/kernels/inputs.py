@@ -11,6 +11,7 @@ from cudnn_jax.ops._delta_rule import definition, problem, spans
 CHUNK = tl.constexpr(spans.CHUNK)
 LEVELS = tl.constexpr(spans.CHUNK.bit_length() - 1)
 CONTINUES, PADDING = tl.constexpr(spans.CONTINUES), tl.constexpr(spans.PADDING)
+BETA, QUERY_NORM, KEY_NORM, SUM, QUERY, KEY, LATE_KEY = map(tl.constexpr, problem.FACTORS)
 _CHUNK_WORDS = tl.constexpr(problem.CHUNK_WORDS)
 _NORM_EPSILON = tl.constexpr(definition.NORM_EPSILON)
 _SMALLEST_DECAY = tl.constexpr(definition.SMALLEST_DECAY)
@@ -84,12 +85,17 @@ def block(x, number, places, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def inverse_norm(x, AXIS: tl.constexpr, P: tl.constexpr):
+def factor(factors, number, WHICH: tl.constexpr, P: tl.constexpr):
+    return factors + (number * P.factors + WHICH) * CHUNK + tl.arange(0, CHUNK)
+
+
+@triton.jit
+def inverse_norms(x, P: tl.constexpr):
     if P.normalizes:
         wide = x.to(tl.float32)
-        return tl.rsqrt(tl.sum(wide * wide, AXIS) + _NORM_EPSILON)
+        return tl.rsqrt(tl.sum(wide * wide, 1) + _NORM_EPSILON)
     else:
-        return tl.full([x.shape[1 - AXIS]], 1.0, tl.float32)
+        return tl.full([x.shape[0]], 1.0, tl.float32)
 
 
 @triton.jit
@@ -118,7 +124,7 @@ def gates(gate, a_log, dt_bias, first, head, marks, P: tl.constexpr):
     starts, channels = rows(gate, first, head, P.heads, P.gate_dim, P), tl.arange(0, P.key_block)
     if P.is_per_channel:
         given = load(starts, marks == CONTINUES, channels, P.key_dim)
-        channels, marks = channels[None, :], marks[:, None]
+        channels, marks = tl.broadcast_to(channels[None, :], given.shape), marks[:, None]
     else:
         given = tl.load(starts, marks == CONTINUES, 0.0)
     value, by_gate, by_a_log = activate_gate(

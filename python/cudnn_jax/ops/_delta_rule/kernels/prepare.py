@@ -3,17 +3,13 @@
 import triton
 import triton.language as tl
 
-from cudnn_jax.ops._delta_rule import problem
 from cudnn_jax.ops._delta_rule.kernels import decays, inputs
 from cudnn_jax.ops._delta_rule.kernels.inputs import CHUNK, LEVELS, PADDING
-
-BETA, QUERY = tl.constexpr(problem.BETA), tl.constexpr(problem.QUERY)
-KEY, LATE_KEY = tl.constexpr(problem.KEY), tl.constexpr(problem.LATE_KEY)
 
 
 @triton.jit
 def prepare(
-    query, key, gate, beta, a_log, dt_bias, marks, chunks,
+    query, key, gate, beta, a_log, dt_bias, marks, chunks, halvings,
     scores, mixing, factors, decay, decayed_query, decayed_key, late_key,
     P: tl.constexpr,
 ):  # fmt: skip
@@ -29,33 +25,38 @@ def prepare(
         )
         b, _ = inputs.betas(beta, first, head, kinds != PADDING, P)
         logarithms = inputs.gates(gate, a_log, dt_bias, first, head, kinds, P)[0]
-        q_factor, k_factor = P.scale * inputs.inverse_norm(q, 1, P), inputs.inverse_norm(k, 1, P)
-        tokens, (i, j) = tl.arange(0, CHUNK), decays.grid()
-        own_factors = factors + number * (P.factors * CHUNK) + tokens
-        tl.store(own_factors + BETA * CHUNK, b)
+        q_norm, k_norm = inputs.inverse_norms(q, P), inputs.inverse_norms(k, P)
+        tl.store(inputs.factor(factors, number, inputs.BETA, P), b)
+        tl.store(inputs.factor(factors, number, inputs.QUERY_NORM, P), q_norm)
+        tl.store(inputs.factor(factors, number, inputs.KEY_NORM, P), k_norm)
+        q_norm *= P.scale
+        i, j = decays.grid()
 
         # Queries' products with keys lie on and below the diagonal, and those of keys above it.
         if P.is_per_channel:
             channels = tl.arange(0, P.key_block)
             tl.store(decay + number * P.key_block + channels, tl.exp2(tl.sum(logarithms, 0)))
             narrow = logarithms.to(tl.float16)
-            from_start = tl.exp2(tl.dot(decays.ones(j <= i, tl.float16), narrow))
-            _store(decayed_query, number, q * (from_start * q_factor[:, None]))
-            _store(decayed_key, number, k * (from_start * -k_factor[:, None]))
-            to_end = tl.exp2(tl.dot(decays.ones(j > i, tl.float16), narrow))
-            _store(late_key, number, k * (to_end * k_factor[:, None]))
-            products = _products_by_halving(q, k, narrow)
+            from_start = tl.exp2(tl.dot(decays.summed(halvings, decays.FROM_START), narrow))
+            _store(decayed_query, number, q * (from_start * q_norm[:, None]).to(k.dtype))
+            _store(decayed_key, number, k * (from_start * -k_norm[:, None]).to(k.dtype))
+            to_end = tl.exp2(tl.dot(decays.summed(halvings, decays.TO_END), narrow))
+            _store(late_key, number, k * (to_end * k_norm[:, None]).to(k.dtype))
+            products = _products_by_halving(q, k, narrow, halvings)
         else:
-            between, from_start, to_end, across = decays.of_heads(logarithms)
-            tl.store(decay + number, across)
-            tl.store(own_factors + QUERY * CHUNK, q_factor * from_start)
-            tl.store(own_factors + KEY * CHUNK, -k_factor * from_start)
-            tl.store(own_factors + LATE_KEY * CHUNK, k_factor * to_end)
-            products = between * tl.where(j <= i, tl.dot(q, k.T), tl.dot(k, k.T))
-        products *= k_factor[None, :]
-        _store(scores, number, tl.where(j <= i, products * q_factor[:, None], 0.0))
-        overlaps = tl.where(j > i, products * k_factor[:, None], 0.0)
-        _store(mixing, number, -tl.dot(overlaps, _inverse(overlaps * b[:, None]).to(tl.float32)))
+            sums = tl.cumsum(logarithms, 0)
+            total = tl.sum(tl.where(tl.arange(0, CHUNK) == CHUNK - 1, sums, 0.0))
+            from_start, to_end = tl.exp2(sums), tl.exp2(total - sums)
+            tl.store(decay + number, tl.exp2(total))
+            tl.store(inputs.factor(factors, number, inputs.SUM, P), sums)
+            tl.store(inputs.factor(factors, number, inputs.QUERY, P), q_norm * from_start)
+            tl.store(inputs.factor(factors, number, inputs.KEY, P), -k_norm * from_start)
+            tl.store(inputs.factor(factors, number, inputs.LATE_KEY, P), k_norm * to_end)
+            products = decays.between(sums) * tl.where(j <= i, tl.dot(q, k.T), tl.dot(k, k.T))
+        products *= k_norm[None, :]
+        _store(scores, number, tl.where(j <= i, products * q_norm[:, None], 0.0))
+        overlaps = tl.where(j > i, products * k_norm[:, None], 0.0)
+        _store(mixing, number, -tl.dot(overlaps, _inverse(overlaps * b[:, None])))
 
 
 @triton.jit
@@ -66,14 +67,13 @@ def _store(x, number, tile):
 
 
 @triton.jit
-def _products_by_halving(q, k, logarithms):
+def _products_by_halving(q, k, logarithms, halvings):
     """One product serves both triangles, since a block's later tokens bring their queries."""
-    i, j = decays.grid()
-    products = tl.where(i == j, tl.dot(q, k.T), 0.0)
-    for level in tl.static_range(LEVELS):
-        decay = tl.exp2(tl.dot(decays.ones(decays.to_middle(i, j, level), tl.float16), logarithms))
-        rows = (tl.where(decays.is_later(i, level), q, k) * decay).to(k.dtype)
-        columns = (k * decay).to(k.dtype)
+    products = tl.dot(q, k.T)
+    for level in tl.range(LEVELS, num_stages=2):
+        decay = tl.exp2(tl.dot(decays.summed(halvings, level), logarithms)).to(k.dtype)
+        columns = k * decay
+        rows = tl.where(decays.is_later(tl.arange(0, CHUNK), level)[:, None], q * decay, columns)
         products = tl.where(decays.meets(level), tl.dot(rows, columns.T), products)
     return products
 
@@ -86,8 +86,9 @@ def _inverse(triangle):
     """
     i, j = decays.grid()
     negated = (-triangle).to(tl.float16)
-    inverse = tl.where(decays.meets(0), negated, decays.ones(i == j, tl.float16))
+    inverse = tl.where(decays.meets(0), -triangle, decays.ones(i == j, tl.float32))
     for level in tl.static_range(1, LEVELS):
-        corner = tl.dot(tl.dot(inverse, negated).to(tl.float16), inverse)
-        inverse = tl.where(decays.meets(level), corner.to(tl.float16), inverse)
+        narrow = inverse.to(tl.float16)
+        corner = tl.dot(tl.dot(narrow, negated).to(tl.float16), narrow)
+        inverse = tl.where(decays.meets(level), corner, inverse)
     return inverse

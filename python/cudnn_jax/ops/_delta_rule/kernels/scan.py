@@ -9,8 +9,7 @@ import triton.language as tl
 
 from cudnn_jax.ops._delta_rule import problem
 from cudnn_jax.ops._delta_rule.kernels import inputs
-from cudnn_jax.ops._delta_rule.kernels.inputs import CHUNK, PADDING
-from cudnn_jax.ops._delta_rule.kernels.prepare import BETA, KEY, LATE_KEY, QUERY
+from cudnn_jax.ops._delta_rule.kernels.inputs import BETA, CHUNK, KEY, LATE_KEY, PADDING, QUERY
 
 _SPAN_WORDS = tl.constexpr(problem.SPAN_WORDS)
 
@@ -76,7 +75,7 @@ def _walk(
             q = _keys(query, number, first, head, is_live, P.query_heads, P)
             score = tl.load(inputs.block(scores, number, tokens, CHUNK, CHUNK))
         mix = tl.load(inputs.block(mixing, number, tokens, CHUNK, CHUNK))
-        own = factors + number * (P.factors * CHUNK) + tokens
+        own = inputs.factor(factors, number, 0, P)
         beta = tl.load(own + BETA * CHUNK)[None, :]
         if given is None:
             x = tl.zeros([ROWS, CHUNK], dtype)

@@ -31,8 +31,8 @@ def update(
         g = tl.load(gate + number).to(tl.float32)
     b, _ = inputs.activate_beta(tl.load(beta + number).to(tl.float32), P)
 
-    q *= P.scale * inputs.inverse_norm(q, 1, P)[:, None]
-    k *= inputs.inverse_norm(k, 1, P)[:, None]
+    q *= P.scale * inputs.inverse_norms(q, P)[:, None]
+    k *= inputs.inverse_norms(k, P)[:, None]
     state *= tl.exp(inputs.activate_gate(g, a_log, dt_bias, head, channels, P)[0])
     state += b * (v - tl.sum(state * k, 1, keep_dims=True)) * k
     tl.store(pointers, state.to(new_state.dtype.element_ty), is_inside)
