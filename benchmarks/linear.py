@@ -46,7 +46,9 @@ def _peer(kind: str, ids: Any = None, offsets: Any = None) -> Callable[..., Any]
 
     def run(*inputs: Any) -> Any:
         *tokens, a_log, dt_bias = inputs
-        return function(*tokens, A_log=a_log, dt_bias=dt_bias.flatten(), cu_seqlens=offsets, **fused)[0]
+        return function(
+            *tokens, A_log=a_log, dt_bias=dt_bias.flatten(), cu_seqlens=offsets, **fused
+        )[0]
 
     return run
 

@@ -1,6 +1,7 @@
 """Calls of the delta rule, and its recurrence a token at a time."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,11 @@ import numpy as np
 
 from cudnn_jax import ops
 from tests.support import machine, own_kernels
-from tests.support.compare import normal
+from tests.support.compare import assert_as_good_as, assert_same, normal, rms
 
 NAMES = KIMI, GATED = "kimi_delta_attention", "gated_delta_net"
 TOKENS = "query", "key", "value", "gate", "beta"
+PARAMETERS = "a_log", "dt_bias"
 AS_IN_MODELS = {
     "normalize_query_key": True,
     "gate_activation": "softplus",
@@ -19,7 +21,7 @@ AS_IN_MODELS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Case:
     name: str
     length: int = 150
@@ -116,13 +118,13 @@ class Case:
         vectors = (x.repeat(max(self.heads) // x.shape[2], 2) for x in (query, key, value))
         return *vectors, decay, beta
 
-    def expected(self, inputs):
-        tokens, ids = self.activated(inputs), self.ids
-        initial = inputs.get("initial_state", jnp.zeros(self.state_shape))
+    def expected(self, inputs, dtype="float32"):
+        tokens, ids = [x.astype(dtype) for x in self.activated(inputs)], self.ids
+        initial = inputs.get("initial_state", jnp.zeros(self.state_shape)).astype(dtype)
         if ids is None:
             out, final = jax.vmap(recurrence)(initial, tokens)
             return (out, final) if self.returns_state else out
-        out, final = jnp.zeros(tokens[2].shape), initial
+        out, final = jnp.zeros_like(tokens[2]), initial
         for row, own in enumerate(ids):
             starts = [0, *np.flatnonzero(np.diff(own)) + 1]
             for start, end in zip(starts, [*starts[1:], len(own)], strict=True):
@@ -147,32 +149,37 @@ def recurrence(state, tokens):
     return jax.lax.scan(step, state, tokens)[::-1]
 
 
-def assert_close(actual, exact, dtype, roundings=4):
-    """A chunk rounds the state, the keys, its matrices and what it writes, each once, to `dtype`.
+def assert_matches(case, inputs=None, implementation="triton"):
+    """Values and gradients, against the recurrence on the same numbers in float32 and in 16 bits.
 
-    TF32 has float16's digits, and drops the rest where that rounds.
+    TF32 has the digits of float16.
     """
-    assert jax.tree.structure(actual) == jax.tree.structure(exact)
-    unit = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-9, "exact": 2**-19}[dtype]
-    for (path, a), e in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(exact), strict=True):
-        where, own = jax.tree_util.keystr(path), float(jnp.finfo(a.dtype).eps) / 2
-        a, e = np.asarray(a, np.float64), np.asarray(e, np.float64)
-        assert a.shape == e.shape, where
-        # A sum over all tokens of a few terms with either sign can be far smaller than they are.
-        luck = 8 if "a_log" in where or e.size < 32 else 1
-        for norm in (np.linalg.norm, lambda x: np.abs(x).max(initial=0) / 2):
-            allowed = luck * (roundings * unit + own) * norm(e) * (1 if norm is np.linalg.norm else 2)
-            assert norm(a - e) <= allowed + 1e-6, f"{where}: {norm(a - e):.3g} > {allowed:.3g}"
-
-
-def assert_matches(case, inputs=None, implementation="triton", roundings=4):
-    """Values and gradients, against the recurrence on the same numbers in float32."""
     inputs = case.inputs() if inputs is None else inputs
     machine.fill_free_memory_with_nan()
-    others = {"precision": "highest"} if implementation == "xla" else {}
-    actual = own_kernels.with_gradients(lambda x: case(x, implementation, **others), inputs)
+    actual = own_kernels.with_gradients(lambda x: case(x, implementation), inputs)
     assert jax.tree.map(jnp.result_type, actual[1]) == jax.tree.map(jnp.result_type, inputs)
+    narrow = "float16" if case.dtype == "float32" else case.dtype
     with jax.default_device(jax.devices("cpu")[0]):
         wide = {name: np.asarray(x, np.float32) for name, x in inputs.items()}
-        exact = own_kernels.with_gradients(case.expected, wide)
-    assert_close(actual, exact, "exact" if implementation == "xla" else case.dtype, roundings)
+        plain, exact = (
+            own_kernels.with_gradients(functools.partial(case.expected, dtype=dtype), wide)
+            for dtype in (narrow, "float32")
+        )
+    assert jax.tree.structure(actual) == jax.tree.structure(exact)
+    leaves = jax.tree.leaves_with_path(actual), jax.tree.leaves(plain), jax.tree.leaves(exact)
+    for (path, a), p, e in zip(*leaves, strict=True):
+        # A parameter's gradient sums those of all the gates.
+        is_sum = getattr(path[-1], "key", "") in PARAMETERS
+        terms = 4 * np.linalg.norm(exact[1]["gate"]) if is_sum else rms(np.float64(e))
+        p = np.asarray(p).astype(jnp.bfloat16 if a.dtype == jnp.bfloat16 else narrow)
+        assert_as_good_as(a, p, e, jax.tree_util.keystr(path), terms)
+
+
+def assert_agree(actual, expected, tolerance=2**-6):
+    """Results of `with_gradients`. A parameter's is a sum that may nearly cancel."""
+    terms = 4 * np.linalg.norm(expected[1]["gate"])
+
+    def shifted(out, gradients):
+        return out, gradients | {n: gradients[n] + terms for n in gradients.keys() & PARAMETERS}
+
+    assert_same(shifted(*actual), shifted(*expected), tolerance)

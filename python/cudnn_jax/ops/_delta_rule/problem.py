@@ -10,7 +10,7 @@ SPAN_WORDS = 5
 CHUNK_WORDS = 2
 """Its start, and the tokens from there to the end of its span."""
 FACTORS = BETA, QUERY_NORM, KEY_NORM, SUM, QUERY, KEY, LATE_KEY = range(7)
-"""A chunk's numbers for each token: the norms are inverse, and the sum is of the decays' logarithms.
+"""A chunk's numbers for each token. The norms are inverse, and the sum is of the log-decays.
 The scans multiply their products by the last three. With a gate for each channel there are only
 the first three, and the scans read decayed copies of the queries and keys."""
 NARROWEST = 64

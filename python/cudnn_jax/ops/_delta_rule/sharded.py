@@ -1,8 +1,8 @@
 """A sequence whose parts lie on the devices of a mesh axis.
 
 Each device sums up its part, composes the summaries before its own, and runs the op from that
-state. The backward pass does the same from the other end, and hands the result to the op's own
-rule as the cotangent of the part's final state.
+state. In the backward pass the reverse summaries go through the transpose of that composition, and
+reach the op's own rule as the cotangent of each part's final state.
 """
 
 import functools
@@ -30,15 +30,6 @@ class _Context(NamedTuple):
     axis: str
     options: Options
     settings: config.Settings
-
-    def summarize(self, arrays: Arrays) -> Arrays:
-        declare = op.reverse_summary if "d_out" in arrays else op.summary
-        declared = declare(self.name, is_packed="segment_ids" in arrays)
-        inputs = {name: x for name, x in arrays.items() if name in declared.inputs}
-        with config.override(**vars(self.settings)):
-            return apply.forward(
-                declared, inputs, self.options, implementation=None, checkpoint_name=declared.name
-            )
 
 
 def forward(
@@ -69,12 +60,14 @@ def forward(
 
     context = _Context(call.op.name, axis, options, config.current(implementation))
     is_plain = context.settings.implementation == "xla"
-    entering, transition = (_enter if is_plain else _enter_unseen)(context, arrays, links)
+    summary = (_summarize if is_plain else _summarize_unseen)(context, arrays)
+    compose = functools.partial(_entering, summary["transition"], links, axis)
+    entering = compose(summary["final_state"])
     start = entering + arrays["initial_state"] if "initial_state" in arrays else entering
     local = Bound(call.op, arrays | {"initial_state": start}, options)
     outputs, _ = local.forward(implementation, checkpoint_name, return_residual=False)
     if not is_plain:
-        outputs = _leave(context, outputs, arrays, links, transition)
+        outputs = _send_back(context, outputs, compose(outputs["final_state"]), arrays)
     if not call.options.returns_state:
         return {"out": outputs["out"]}
     final = jax.lax.psum(jnp.where(index == devices - 1, outputs["final_state"], 0), axis)
@@ -108,54 +101,50 @@ def _renumbered(arrays: Arrays, options: Options, axis: str) -> tuple[jax.Array,
     return jnp.where(runs.is_padding, -1, ids), {"joins": joins, "last": ids[:, -1]}
 
 
-def _enter(context: _Context, arrays: Arrays, links: Arrays) -> tuple[jax.Array, jax.Array]:
-    """What earlier parts leave, and this part's transition from its first state to its last."""
-    summary = context.summarize(arrays)
-    state, transition = summary["final_state"], summary["transition"]
-    if not links:
-        return _composed(state, transition, context.axis, reverse=False), transition
-    state = _where(links["last"] == _FIRST, state[:, _FIRST], state[:, _LAST])
-    transition = _where((links["last"] == _FIRST) & links["joins"], transition[:, _FIRST], 0)
-    entering = _where(links["joins"], _composed(state, transition, context.axis, reverse=False), 0)
-    return jnp.stack([entering, jnp.zeros_like(entering)], 1), transition
+def _summarize(context: _Context, arrays: Arrays) -> Arrays:
+    declare = op.reverse_summary if "d_out" in arrays else op.summary
+    declared = declare(context.name, is_packed="segment_ids" in arrays)
+    inputs = {name: x for name, x in arrays.items() if name in declared.inputs}
+    with config.override(**vars(context.settings)):
+        return apply.forward(
+            declared, inputs, context.options, implementation=None, checkpoint_name=declared.name
+        )
 
 
-# `_leave` accounts for all that passes between the parts.
-_enter_unseen = jax.custom_vjp(_enter, nondiff_argnums=(0,))
-_enter_unseen.defvjp(lambda *inputs: (_enter(*inputs), None), lambda *_: (None, None))
+# `_send_back` accounts for all that passes between the parts.
+_summarize_unseen = jax.custom_vjp(_summarize, nondiff_argnums=(0,))
+_summarize_unseen.defvjp(lambda *inputs: (_summarize(*inputs), None), lambda *_: (None,))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _leave(context: _Context, outputs: Arrays, *_: object) -> Arrays:
+def _send_back(context: _Context, outputs: Arrays, entering: jax.Array, arrays: Arrays) -> Arrays:
+    """`entering` is never read, and so never computed. It only receives the reverse summary."""
     return outputs
 
 
-def _leave_backward(context: _Context, saved: tuple, cotangents: Arrays) -> tuple:
-    arrays, links, transition = saved
-    d_final = cotangents["final_state"]
-    given = {"d_out": cotangents["out"], "d_final_state": d_final}
-    d_entering = context.summarize(arrays | given)["d_initial_state"]
+def _send_back_transposed(context: _Context, arrays: Arrays, d_outputs: Arrays) -> tuple:
+    given = {cotangent(name): x for name, x in d_outputs.items()}
+    return d_outputs, _summarize(context, arrays | given)["d_initial_state"], None
+
+
+_send_back.defvjp(lambda _, outputs, __, arrays: (outputs, arrays), _send_back_transposed)
+
+
+def _entering(transition: jax.Array, links: Arrays, axis: str, state: jax.Array) -> jax.Array:
+    """What the earlier parts leave, if each maps `x` to `x @ transition + state`."""
     if links:
-        d_entering = _where(links["joins"], d_entering[:, _FIRST], 0)
-    d_leaving = _composed(d_entering, transition.mT, context.axis, reverse=True)
-    if links:
-        slots = [_where(links["last"] == slot, d_leaving, 0) for slot in range(_STATES)]
-        d_leaving = jnp.stack(slots, 1)
-    return cotangents | {"final_state": d_final + d_leaving}, None, None, None
-
-
-_leave.defvjp(lambda _, outputs, *saved: (outputs, saved), _leave_backward)
-
-
-def _composed(offset: jax.Array, transition: jax.Array, axis: str, *, reverse: bool) -> jax.Array:
-    """What the maps `x @ transition + offset` of the devices before this one make of 0."""
+        is_whole = links["last"] == _FIRST
+        state = _where(is_whole, state[:, _FIRST], state[:, _LAST])
+        transition = _where(is_whole & links["joins"], transition[:, _FIRST], 0)
 
     def step(x: jax.Array, summary: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        return jnp.matmul(x, summary[1], precision="highest") + summary[0], x
+        return jnp.matmul(x, summary[0], precision="highest") + summary[1], x
 
-    summaries = jax.lax.all_gather((offset, transition), axis)
-    _, before = jax.lax.scan(step, jnp.zeros_like(offset), summaries, reverse=reverse)
-    return before[jax.lax.axis_index(axis)]
+    _, before = jax.lax.scan(
+        step, jnp.zeros_like(state), jax.lax.all_gather((transition, state), axis)
+    )
+    own = before[jax.lax.axis_index(axis)]
+    return jnp.stack([_where(links["joins"], own, 0), jnp.zeros_like(own)], 1) if links else own
 
 
 def _where(rows: jax.Array, x: jax.Array, other: jax.Array | int) -> jax.Array:

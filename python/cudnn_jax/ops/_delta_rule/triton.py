@@ -147,7 +147,11 @@ class _Launches:
                 writes[name] = self.with_all_heads(primal(name))
             elif name != "d_initial_state":
                 writes[name] = self.per_chunk(*self.arrays[primal(name)].shape[1:], dtype="float32")
-        reads = self._chunk_reads | walked | _pick(self.arrays | self._prepared, "d_out", "factors", "decay")
+        reads = (
+            self._chunk_reads
+            | walked
+            | _pick(self.arrays | self._prepared, "d_out", "factors", "decay")
+        )
         if problem.is_per_channel:
             reads["own_halvings"] = jnp.asarray(definition.halvings()[0], self.dtype)
         step = kernels.one_of(

@@ -7,7 +7,18 @@ import triton
 import triton.language as tl
 
 from cudnn_jax.ops._delta_rule.kernels import decays, inputs
-from cudnn_jax.ops._delta_rule.kernels.inputs import BETA, CHUNK, KEY, KEY_NORM, LATE_KEY, LEVELS, PADDING, QUERY, QUERY_NORM, SUM
+from cudnn_jax.ops._delta_rule.kernels.inputs import (
+    BETA,
+    CHUNK,
+    KEY,
+    KEY_NORM,
+    LATE_KEY,
+    LEVELS,
+    PADDING,
+    QUERY,
+    QUERY_NORM,
+    SUM,
+)
 
 
 @triton.jit
@@ -32,7 +43,10 @@ def gradient(
         slope = inputs.betas(beta, first, head, is_live, P)[1]
         _store_scalars(d_beta, d_b * slope, first, head, is_in_span, P)
 
-        q_factor, k_factor = P.scale * tl.load(own + QUERY_NORM * CHUNK), b * tl.load(own + KEY_NORM * CHUNK)
+        q_factor, k_factor = (
+            P.scale * tl.load(own + QUERY_NORM * CHUNK),
+            b * tl.load(own + KEY_NORM * CHUNK),
+        )
         d_scores *= q_factor[:, None] * k_factor[None, :]
         d_overlaps *= -k_factor[:, None] * k_factor[None, :]
         if P.is_per_channel:
@@ -64,7 +78,9 @@ def gradient(
         # Reading the inputs again, after a barrier, frees the registers that would hold them.
         tl.debug_barrier()
         q_norm, k_norm = own + QUERY_NORM * CHUNK, own + KEY_NORM * CHUNK
-        _through_norm(d_query, d_q.T, query, q_norm, first, head, is_in_span, is_live, P.query_heads, P)
+        _through_norm(
+            d_query, d_q.T, query, q_norm, first, head, is_in_span, is_live, P.query_heads, P
+        )
         _through_norm(d_key, d_k.T, key, k_norm, first, head, is_in_span, is_live, P.key_heads, P)
         _, by_gate, by_a_log = inputs.gates(gate, a_log, dt_bias, first, head, kinds, P)
         if P.is_per_channel:
@@ -116,7 +132,9 @@ def _over_values(
 
 
 @triton.jit
-def _through_channels(q, k, logarithms, d_q, d_k, d_late_k, d_scores, d_overlaps, halvings, own_halvings):
+def _through_channels(
+    q, k, logarithms, d_q, d_k, d_late_k, d_scores, d_overlaps, halvings, own_halvings
+):
     """It stays in the inputs' dtype, since wider tiles would not fit in the registers."""
     dtype: tl.constexpr = k.dtype
     i, j = decays.grid()
@@ -178,7 +196,10 @@ def _through_norm(
 ):
     """`d_x` is the gradient of `x` with its norm held fixed."""
     if P.normalizes:
-        tile, inverse = inputs.keys(x, first, head, is_live, HEADS, P).to(tl.float32), tl.load(norms)
+        tile, inverse = (
+            inputs.keys(x, first, head, is_live, HEADS, P).to(tl.float32),
+            tl.load(norms),
+        )
         d_x -= tile * (tl.sum(tile * d_x, 1) * inverse * inverse)[:, None]
     _store_vectors(out, d_x, first, head, is_in_span, P)
 
