@@ -37,7 +37,7 @@ def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
         return launches.backward(_pick(arrays, "d_out", "d_final_state"), {})
 
     width, channels = launches.problem.value_width, launches.problem.key_block
-    shapes = {"states": (width, channels), "errors": (width, CHUNK)}
+    shapes = {"states": (channels, width), "errors": (width, CHUNK)}
     kept = {
         f"{d}{n}": launches.per_chunk(*shape) for d in ("", "d_") for n, shape in shapes.items()
     }

@@ -36,10 +36,12 @@ def gradient(
         is_live = kinds != PADDING
         own = inputs.factor(factors, number, 0, P)
         b = tl.load(own + BETA * CHUNK)
-        d_q, d_k, d_late_k, d_scores, d_overlaps, d_across, d_b = _over_values(
+        d_q, d_k, d_late_k, d_scores, d_overlaps, d_across = _over_values(
             d_out, states, d_states, errors, d_errors, d_value,
             number, first, head, is_in_span, is_live, b, P, ROWS, STAGES,
         )  # fmt: skip
+        i, j = decays.grid()
+        d_b = tl.sum(tl.where(i == j, d_overlaps, 0.0), 1)
         slope = inputs.betas(beta, first, head, is_live, P)[1]
         _store_scalars(d_beta, d_b * slope, first, head, is_in_span, P)
 
@@ -108,27 +110,26 @@ def _over_values(
         tl.zeros([CHUNK, CHUNK], tl.float32),
         tl.zeros([CHUNK, CHUNK], tl.float32),
     )
-    d_across, d_beta = tl.zeros([P.key_block], tl.float32), tl.zeros([CHUNK], tl.float32)
+    d_across = tl.zeros([P.key_block], tl.float32)
     for start in tl.range(0, P.value_width, ROWS, num_stages=STAGES):
         values = start + tl.arange(0, ROWS)
-        state = tl.load(inputs.block(states, number, values, P.value_width, P.key_block))
-        d_state = tl.load(inputs.block(d_states, number, values, P.value_width, P.key_block))
+        state = tl.load(inputs.state_rows(states, number, values, P))
+        d_state = tl.load(inputs.state_rows(d_states, number, values, P))
         error = tl.load(inputs.block(errors, number, values, P.value_width, CHUNK))
         d_error = tl.load(inputs.block(d_errors, number, values, P.value_width, CHUNK))
         starts = inputs.rows(d_out, first, head, P.heads, P.value_dim, P)
         d_o = inputs.load(starts, is_live, values, P.value_dim)
-        d_q = tl.dot(state.T, d_o.T, d_q)
-        d_k = tl.dot(state.T, d_error, d_k)
-        d_late_k = tl.dot(d_state.T, error, d_late_k)
+        d_q = tl.dot(state, d_o.T, d_q)
+        d_k = tl.dot(state, d_error, d_k)
+        d_late_k = tl.dot(d_state, error, d_late_k)
         d_scores = tl.dot(d_o, error, d_scores)
         d_overlaps = tl.dot(d_error.T, error, d_overlaps)
-        d_across += tl.sum(state.to(tl.float32) * d_state, 0)
-        d_beta += tl.sum(error.to(tl.float32) * d_error, 0)
+        d_across += tl.sum(state.to(tl.float32) * d_state, 1)
         if d_value is not None:
             starts = inputs.rows(d_value, first, head, P.heads, P.value_dim, P)
             d_v = (d_error * beta[None, :]).to(d_error.dtype)
             inputs.store(starts, d_v.T, is_in_span, values, P.value_dim)
-    return d_q, d_k, d_late_k, d_scores, d_overlaps, d_across, d_beta
+    return d_q, d_k, d_late_k, d_scores, d_overlaps, d_across
 
 
 @triton.jit

@@ -85,6 +85,13 @@ def block(x, number, places, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def state_rows(x, number, values, P: tl.constexpr):
+    """Some rows of a chunk's state, as the columns of a tile."""
+    places = tl.arange(0, P.key_block)[:, None] * P.value_width + values[None, :]
+    return x + number * (P.key_block * P.value_width) + places
+
+
+@triton.jit
 def factor(factors, number, WHICH: tl.constexpr, P: tl.constexpr):
     return factors + (number * P.factors + WHICH) * CHUNK + tl.arange(0, CHUNK)
 

@@ -86,7 +86,7 @@ def _walk(
 
         narrow = state.to(dtype)
         if states is not None:
-            tl.store(inputs.block(states, number, values, P.value_width, P.key_block), narrow)
+            tl.store(inputs.state_rows(states, number, values, P), narrow.T)
         if IS_BACKWARD:
             error = tl.dot(x, score, _scaled(tl.dot(narrow, late_k.T), own, LATE_KEY, P))
             error = tl.dot((error * beta).to(dtype), mix.T, error)
