@@ -51,6 +51,8 @@ class Row:
     """By default that of the first input."""
     weights: tuple[int, ...] = ()
     """The places of inputs that are scaled down, so that their products are near 1."""
+    means: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    """By place, of inputs whose mean is not 0."""
     moved_bytes: int | None = None
     """By default those of the inputs and the output."""
     backward_bytes: int | None = None
@@ -75,6 +77,8 @@ def measure(row: Row, limits: Mapping[str, float]) -> list[dict[str, Any]]:
     *inputs, d_out = _random((*row.shapes, row.out_shape or row.shapes[0]))
     for place in row.weights:
         inputs[place] *= math.prod(row.shapes[place][:-1]) ** -0.5
+    for place, mean in row.means.items():
+        inputs[place] += mean
     moved = row.moved_bytes or sum(x.nbytes for x in (*inputs, d_out))
     passes: list[tuple[str, Any, float, int]] = [("forward", _forward, row.flops, moved)]
     if row.backward_flops is not None:

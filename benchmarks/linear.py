@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchmarks import pytorch
 from benchmarks.harness import OURS, Row
 from cudnn_jax import ops
 
 HEADS, WIDTH = 32, 128
-PEER = "fla-core"
 _KEY_HEADS = {"kda": HEADS, "gdn": 16}
 _SIZES = {"2k": (1, 2048), "4x2k": (4, 2048), "8k": (1, 8192), "32k": (1, 32768)}
 _DOCUMENTS = (3000, 500, 1800, 130, 4096, 2200, 900, 64, 2694, 1000)
@@ -36,11 +36,7 @@ def _ours(
 
 def _peer(kind: str, ids: Any = None, offsets: Any = None) -> Callable[..., Any]:
     from fla.ops import gated_delta_rule, kda
-    from fla.ops.common import chunk_o
 
-    # It refuses its gated backward pass on Triton 3.6, where some of its configurations give wrong
-    # results. The harness checks the one that it picks.
-    chunk_o.TRITON_ABOVE_3_7_1 = True
     function = kda.chunk_kda if kind == "kda" else gated_delta_rule.chunk_gated_delta_rule
     fused = {f"use_{each}_in_kernel": True for each in ("qk_l2norm", "gate", "beta_sigmoid")}
 
@@ -57,7 +53,8 @@ def _row(kind: str, name: str, batch: int, length: int, **constants: Any) -> Row
     tokens, gate = (batch, length), (HEADS, WIDTH) if kind == "kda" else (HEADS,)
     keys, values = (*tokens, _KEY_HEADS[kind], WIDTH), (*tokens, HEADS, WIDTH)
     flops = 2 * batch * length * HEADS * WIDTH * (3 * WIDTH + 2 * _CHUNK)
-    candidates = {OURS: "triton"} | ({"xla": "xla"} if name == "2k" else {})
+    peer = functools.partial(_peer, kind)
+    candidates = {OURS: "triton"} | ({"plain JAX": "xla"} if name == "2k" else {})
     return Row(
         f"{kind}/{name}",
         f"{batch} x {length}, {_KEY_HEADS[kind]}:{HEADS} heads of {WIDTH}"
@@ -67,7 +64,9 @@ def _row(kind: str, name: str, batch: int, length: int, **constants: Any) -> Row
         flops,
         2 * flops,
         constants,
-        torch_peers={PEER: functools.partial(_peer, kind)},
+        torch_peers={"FLA": peer, "FLA as a graph": pytorch.Captured(peer)},
+        tolerance=2**-4,  # Two results in 16 bits meet, and the gradient of `a_log` nearly cancels.
+        means={6: -4},  # A state then lasts for dozens of tokens.
         out_shape=values,
     )
 

@@ -26,6 +26,16 @@ class _Pending:
         return self
 
 
+@dataclasses.dataclass(frozen=True)
+class Captured:
+    """A peer that is replayed as a CUDA graph, since its dispatch would limit it."""
+
+    peer: Callable[..., Any]
+
+    def __call__(self, **constants: Any) -> Any:
+        return self.peer(**constants)
+
+
 def as_call(
     peer: Callable[..., Any],
     inputs: Sequence[jax.Array],
@@ -51,7 +61,23 @@ def as_call(
             out if cotangent is None else (out, torch.autograd.grad(out, tensors, cotangent))
         )
 
-    return call
+    return _replayed(call) if isinstance(peer, Captured) else call
+
+
+def _replayed(call: Callable[[], _Pending]) -> Callable[[], _Pending]:
+    import torch
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        call().block_until_ready()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
+        results = call()
+
+    def replay(_: Any = call) -> _Pending:  # The default keeps the graph's inputs alive.
+        graph.replay()
+        return results
+
+    return replay
 
 
 def as_jax(result: Any) -> Any:

@@ -18,6 +18,7 @@ _FAMILIES = {
     "Fusions": ("conv/", "matmul/", "fuse/", "resnet50/"),
     "Norms, pooling and causal convolution": ("norm/", "pool/", "causal/"),
     "Mixtures of experts": ("grouped/", "glu/", "moe/"),
+    "Linear attention": ("kda/", "gdn/"),
 }
 UNMEASURED = ("moe/deepseek", "moe/gpt-oss")
 """These rows have no committed results."""

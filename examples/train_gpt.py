@@ -1,10 +1,12 @@
 """Trains a byte-level transformer, with attention from cudnn-jax, and prints a sample.
 
-With no file it learns from the source of Python's standard library.
+--block puts linear attention in its place. With no file it learns from the source of Python's
+standard library.
 """
 
 import argparse
 import dataclasses
+import functools
 import json
 import statistics
 import sysconfig
@@ -19,11 +21,12 @@ import optax
 from flax import nnx
 
 import cudnn_jax
-from cudnn_jax.flax.nnx import dot_product_attention
+from cudnn_jax.flax.nnx import GatedDeltaNet, KimiDeltaAttention, dot_product_attention
 
 VOCABULARY = 256
 REPORTS = 20
 SAMPLE_BYTES = 300
+LINEAR_BLOCKS = {"kda": KimiDeltaAttention, "gdn": GatedDeltaNet}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Size:
     steps: int
     learning_rate: float
     dtype: str
+    block: str = "softmax"
 
 
 GPU_SIZE = Size(6, 512, 8, context=2048, batch=16, steps=400, learning_rate=1e-3, dtype="bfloat16")
@@ -59,9 +63,10 @@ class Block(nnx.Module):
     def __init__(self, size: Size, rngs: nnx.Rngs) -> None:
         common: dict[str, Any] = {"dtype": size.dtype, "rngs": rngs}
         self.attention_norm = nnx.RMSNorm(size.width, **common)
-        self.attention = nnx.MultiHeadAttention(
-            size.heads, size.width, attention_fn=rotary_attention, decode=False, **common
+        layer: Any = LINEAR_BLOCKS.get(size.block) or functools.partial(
+            nnx.MultiHeadAttention, attention_fn=rotary_attention
         )
+        self.attention = layer(size.heads, size.width, decode=False, **common)
         self.mlp_norm = nnx.RMSNorm(size.width, **common)
         self.up = nnx.Linear(size.width, 4 * size.width, **common)
         self.down = nnx.Linear(4 * size.width, size.width, **common)
@@ -163,6 +168,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", nargs="?", type=Path, help="the text to learn")
     parser.add_argument("--implementation", choices=["cudnn", "xla"], help="default: the best")
+    parser.add_argument("--block", choices=["softmax", *LINEAR_BLOCKS], help="default: softmax")
     for name in ("steps", "batch", "context", "layers"):
         parser.add_argument(f"--{name}", type=positive)
     parser.add_argument("--seed", type=int, default=0)

@@ -33,6 +33,20 @@ def test_learns_a_text_and_continues_it(tmp_path):
     assert "jumps over the lazy dog" in process.stdout.partition("sample:")[2]
 
 
+@pytest.mark.parametrize("block", machine.sampled(["gdn", "kda"], 2))
+def test_linear_attention_learns_it_too(block, tmp_path):
+    text, record = tmp_path / "text", tmp_path / "record.json"
+    text.write_text("the quick brown fox jumps over the lazy dog. " * 50)
+    sizes = "--steps", 100, "--context", 32, "--layers", 1, "--batch", 4
+    process = train(text, "--block", block, *sizes, "--json", record)
+    assert process.returncode == 0, process.stderr
+    results = json.loads(record.read_text())
+    assert results["losses"][-1] < results["losses"][0] / 10
+    name = {"gdn": "gated_delta_net", "kda": "kimi_delta_attention"}[block]
+    ran = {results["implementations"][f"{name}_{each}"] for each in ("forward", "backward")}
+    assert ran == {"triton" if machine.HAS_GPU else "xla"}
+
+
 @pytest.mark.parametrize(("text", "words"), [(None, "cannot read"), ("short", "has 5 bytes")])
 def test_bad_file(text, words, tmp_path):
     if text:

@@ -47,8 +47,24 @@ def _update(*inputs: Any, **options: Any) -> jax.Array:
     return ops.kv_cache_update_forward_jax(key, value, pool, **_PAGES, **options).key_pool
 
 
-def _out(function: Callable[..., Any]) -> Callable[..., jax.Array]:
-    return lambda *inputs, **options: function(*inputs, **options).out
+def _out(function: Callable[..., Any], field: str = "out") -> Callable[..., jax.Array]:
+    return lambda *inputs, **options: getattr(function(*inputs, **options), field)
+
+
+def _delta_rule_probes(name: str, channels: tuple[int, ...]) -> dict[str, Probe]:
+    def bound(kind: str) -> Callable[..., Any]:
+        function = getattr(ops, f"{name}{kind}_forward_jax")
+        activations = {"gate_activation": "softplus", "beta_activation": "sigmoid"}
+        return functools.partial(function, normalize_query_key=True, **activations)
+
+    shapes = [*[(2, 32)] * 3, (2, *channels), (2,)]
+    chunks, step = ([(*tokens, *shape) for shape in shapes] for tokens in ((1, 70), (1,)))
+    summary, update = _out(bound("_summary"), "final_state"), _out(bound("_update"))
+    return {
+        name: Probe(bound(""), chunks, kernel="triton"),
+        f"{name}_summary": Probe(summary, chunks[1:], False, "triton"),
+        f"{name}_update": Probe(update, [*step, (1, 2, 32, 32)], False, "triton"),
+    }
 
 
 PROBES = {
@@ -129,6 +145,8 @@ PROBES = {
         has_backward=False,
         kernel="triton",
     ),
+    **_delta_rule_probes("kimi_delta_attention", (32,)),
+    **_delta_rule_probes("gated_delta_net", ()),
 }
 _TOLERANCE = 2 * float(jnp.finfo(jnp.bfloat16).eps)
 

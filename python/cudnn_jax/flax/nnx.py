@@ -18,6 +18,7 @@ from cudnn_jax.flax._nnx.layers import (
     Linear,
     RMSNorm,
 )
+from cudnn_jax.flax._nnx.linear_attention import GatedDeltaNet, KimiDeltaAttention
 from cudnn_jax.flax._pooling import avg_pool, max_pool, min_pool
 
 __all__ = [
@@ -25,8 +26,10 @@ __all__ = [
     "Conv",
     "ConvTranspose",
     "Fp8Stat",
+    "GatedDeltaNet",
     "GroupNorm",
     "InstanceNorm",
+    "KimiDeltaAttention",
     "LayerNorm",
     "Linear",
     "Mask",

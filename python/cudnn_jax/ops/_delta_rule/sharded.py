@@ -6,7 +6,7 @@ reach the op's own rule as the cotangent of each part's final state.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ class _Context(NamedTuple):
 
     name: str
     axis: str
-    options: Options
+    options: Any
     settings: config.Settings
 
 

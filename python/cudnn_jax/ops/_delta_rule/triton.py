@@ -80,13 +80,15 @@ def _pick(arrays: Arrays, *names: str) -> Arrays:
     return {name: arrays[name] for name in names if name in arrays}
 
 
-def _problem(arrays: Arrays, options: Options, **counts: int) -> Problem:
+def _problem(arrays: Arrays, options: Options, **counts: Any) -> Problem:
     key, value = arrays["key"], definition.value_like(arrays)
     if key.shape[-1] > WIDEST_KEY:
         raise Unsupported(f"it takes keys of at most {WIDEST_KEY} channels")
     return Problem(
         arrays["beta"].shape[-1],
-        *(x.shape[-2] for x in (arrays.get("query", key), key, value)),
+        arrays.get("query", key).shape[-2],
+        key.shape[-2],
+        value.shape[-2],
         key.shape[-1],
         value.shape[-1],
         is_per_channel=arrays["gate"].ndim == key.ndim,
@@ -238,21 +240,24 @@ class _Launches:
 
     def _scan(self, ways: str, reads: Arrays, writes: dict[str, Any], problem: Problem) -> Arrays:
         reads = self._prepared | reads
-        walks = self.batch * problem.spans * problem.heads * (2 if ways == "both" else 1)
+        heads = self.batch * problem.heads * (2 if ways == "both" else 1)
         # Rows that share a program share its reads, but leave more processors idle.
-        is_busy = walks >= kernels.PROCESSORS * 3 // 4 and problem.value_width % 128 == 0
+        is_busy = heads >= kernels.PROCESSORS * 3 // 4 and problem.value_width % 128 == 0
+        choices = [(128, 2)] * is_busy + [(NARROWEST, ahead) for ahead in (2, 1, 0)]
+        # Marks are read before what they mask, which takes stages of its own.
+        loads = 2 if self.spans.is_packed else 1
         step = kernels.one_of(
             kernels.step(
                 f"{_KERNELS}.scan:scan",
                 reads,
                 writes,
-                [walks * problem.value_width // rows],
+                [heads * problem.spans * problem.value_width // rows],
                 warps=rows // _WARP_ROWS,
                 P=problem,
                 ROWS=rows,
-                STAGES=stages,
+                STAGES=1 + loads * ahead,
                 WAYS=ways,
             )
-            for rows, stages in ((128 if is_busy else NARROWEST, 3), (NARROWEST, 2), (NARROWEST, 1))
+            for rows, ahead in choices
         )
         return self.request.launch(step, reads)

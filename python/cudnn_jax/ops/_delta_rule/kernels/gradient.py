@@ -34,6 +34,10 @@ def gradient(
         is_in_span = inputs.in_span(marks, remaining, P)
         kinds = inputs.marks_of(marks, first, is_in_span)
         is_live = kinds != PADDING
+        _prefetch(inputs.rows(query, first, head, P.query_heads, P.key_dim, P), is_live, P.key_dim)
+        _prefetch(inputs.rows(key, first, head, P.key_heads, P.key_dim, P), is_live, P.key_dim)
+        kept = tl.arange(0, 8)
+        _prefetch(factors + (number * P.factors + kept) * CHUNK, kept < P.factors, CHUNK)
         own = inputs.factor(factors, number, 0, P)
         b = tl.load(own + BETA * CHUNK)
         d_q, d_k, d_late_k, d_scores, d_overlaps, d_across = _over_values(
@@ -95,6 +99,13 @@ def gradient(
             tl.store(d_dt_bias + number * P.gate_dim + channels, part, channels < P.gate_dim)
         if d_a_log is not None:
             tl.store(d_a_log + number, tl.sum(d_log * by_a_log))
+
+
+@triton.jit
+def _prefetch(starts, is_read, WIDTH: tl.constexpr):
+    """Brings rows into the cache. With one program on a processor, nothing else hides a load."""
+    columns = tl.arange(0, 8)[None, :] * (64 * 8 // starts.dtype.element_ty.primitive_bitwidth)
+    tl.load(starts[:, None] + columns, is_read[:, None] & (columns < WIDTH), volatile=True)
 
 
 @triton.jit
@@ -178,11 +189,19 @@ def _through_heads(q, k, d_q, d_k, d_late_k, d_scores, d_overlaps):
     d_k = tl.dot(q.T, d_scores, d_k + d_late_k)
     d_k = tl.dot(k.T, d_overlaps, tl.dot(k.T, d_overlaps.T, d_k)).to(dtype)
 
-    # Gate i lies between the tokens j before it and those from it on. Products sum the channels.
+    # Gate i lies between the tokens j before it and those from it on.
     d_between = d_scores * tl.dot(q, k.T).to(dtype) + d_overlaps * tl.dot(k, k.T).to(dtype)
-    everywhere = tl.full(k.shape, 1, dtype)
-    d_before = tl.dot(decays.ones(j >= i, dtype), d_between, tl.dot(everywhere, d_to_end))
-    return d_q, d_k, tl.sum(tl.where(j < i, d_before, tl.dot(everywhere, d_from_start)), 1)
+    d_before = tl.dot(decays.ones(j >= i, dtype), d_between, _column_sums(d_to_end))
+    return d_q, d_k, tl.sum(tl.where(j < i, d_before, _column_sums(d_from_start)), 1)
+
+
+@triton.jit
+def _column_sums(x):
+    """In each of a chunk's rows. A product is faster, but in float32 outgrows shared memory."""
+    if x.dtype == tl.float32:
+        return tl.broadcast_to(tl.sum(x, 0)[None, :], [CHUNK, CHUNK])
+    else:
+        return tl.dot(tl.full([CHUNK, x.shape[0]], 1, x.dtype), x)
 
 
 @triton.jit

@@ -70,7 +70,7 @@ def _store(x, number, tile):
 def _products_by_halving(q, k, logarithms, halvings):
     """One product serves both triangles, since a block's later tokens bring their queries."""
     products = tl.dot(q, k.T)
-    for level in tl.range(LEVELS, num_stages=2):
+    for level in tl.range(LEVELS, num_stages=3):
         decay = tl.exp2(tl.dot(decays.summed(halvings, level), logarithms)).to(k.dtype)
         columns = k * decay
         rows = tl.where(decays.is_later(tl.arange(0, CHUNK), level)[:, None], q * decay, columns)

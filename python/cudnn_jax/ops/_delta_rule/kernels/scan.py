@@ -61,6 +61,7 @@ def _walk(
         pointers, is_inside = _state(entering, row, slot, head, values, P)
         state = tl.load(pointers, is_inside, 0.0).to(tl.float32)
 
+    identity = (tokens[:, None] == tokens[None, :]).to(dtype)
     count = (length + CHUNK - 1) // CHUNK
     for step in tl.range(0, count, num_stages=STAGES):
         chunk = count - 1 - step if IS_BACKWARD else step
@@ -95,7 +96,9 @@ def _walk(
             )
             state = tl.dot(_scaled(error * beta, own, KEY, P).to(dtype), k, state)
         else:
-            error = x + _scaled(tl.dot(narrow, k.T), own, KEY, P)
+            error = _scaled(tl.dot(narrow, k.T), own, KEY, P)
+            # Only what a product reads is prefetched into shared memory, if that has room.
+            error = x + error if P.is_per_channel else tl.dot(x, identity, error)
             if out is not None:
                 read = _scaled(tl.dot(narrow, q.T), own, QUERY, P)
             error = tl.dot((error * beta).to(dtype), mix, error)
