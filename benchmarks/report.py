@@ -120,6 +120,10 @@ activation. FP8 weights lie as `[E, N, K]`. The layer's peer is the same layer o
 `jax.lax.ragged_dot`. In all these rows ours is `implementation="triton"`, with tuning off.
 They ran with `--xla_gpu_autotune_level=3`, at which XLA times its kernels and skips their check.
 
+Linear attention's heads are those of the keys, then the values. All candidates normalize and
+activate in their kernels. FLA is `fla-core` 0.6.2, with `chunk_kda` or `chunk_gated_delta_rule`,
+tuned. The host limits its short calls, so it is also replayed as a CUDA graph.
+
 A model's step has float32 weights, bfloat16 activations, AdamW, no dropout and no remat. Its loss
 and the norm of its gradient must be within 5% of stock Flax's. The candidates share one state, and
 take {model_rounds} turns each. Memory is what XLA reserves for the program. Each compile time is
