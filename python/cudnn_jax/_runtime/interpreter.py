@@ -17,6 +17,7 @@ from cudnn_jax._runtime.step import Step
 
 _interpreted = functools.cache(interpreter.InterpretedFunction)
 _binary_op = interpreter.InterpreterBuilder.binary_op
+_cast_impl = interpreter.InterpreterBuilder.cast_impl
 _convert_float = interpreter._convert_float
 _create_dot = interpreter.InterpreterBuilder.create_dot
 _patch_lang_tensor = interpreter._patch_lang_tensor
@@ -57,6 +58,7 @@ def _patched() -> Iterator[None]:
         mock.patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
         mock.patch.object(triton.JITFunction, "__call__", call),
         mock.patch.object(interpreter.InterpreterBuilder, "binary_op", _binary),
+        mock.patch.object(interpreter.InterpreterBuilder, "cast_impl", _cast),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
         mock.patch.object(interpreter.InterpreterBuilder, "get_bf16", _bfloat16, create=True),
         mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
@@ -90,6 +92,13 @@ def _widened(x: Any) -> Any:
 def _bfloat16(_: Any, value: Any) -> Any:
     rounded = np.atleast_1d(value).astype(ml_dtypes.bfloat16)
     return interpreter.TensorHandle(rounded.view(np.uint16), tl.bfloat16)
+
+
+def _cast(builder: Any, x: Any, target: Any) -> Any:
+    """Between integers and bfloat16 it would only copy the bits."""
+    if target.scalar.is_bf16():
+        return _bfloat16(builder, _widened(x).data)
+    return _cast_impl(builder, _widened(x), target)
 
 
 def _binary(builder: Any, a: Any, b: Any, function: Any) -> Any:
