@@ -159,20 +159,29 @@ def _chunk(state: jax.Array, x: Arrays, options: Options) -> tuple[jax.Array, ja
         products = einsum("link,ljnk->lnij", rows[None] * decays[:-2], key[None] * decays[:-2])
         return jnp.where(meets[:, None], products, 0).sum(0)
 
-    errors = jax.lax.linalg.triangular_solve(
-        below_diagonal(key) * beta.transpose(1, 2, 0),
-        x["value"].swapaxes(0, 1) - einsum("ink,nvk->niv", key * from_start, state),
-        left_side=True,
-        lower=True,
-        unit_diagonal=True,
-    )
-    written = beta * errors.swapaxes(0, 1)
+    inverse = _inverse(below_diagonal(key) * beta.transpose(1, 2, 0), meets[:, None])
+    missed = x["value"] - einsum("ink,nvk->inv", key * from_start, state)
+    written = beta * einsum("nij,jnv->inv", inverse, missed)
     after = state * from_start[-1][:, None] + einsum("inv,ink->nvk", written, key * to_end)
     if (query := x.get("query")) is None:
         return after, None
     out = einsum("ink,nvk->inv", query * from_start, state)
     out += einsum("nij,jnv->inv", below_diagonal(query), written)
     return after, out + (query * key).sum(-1, keepdims=True) * written
+
+
+def _inverse(triangle: jax.Array, meets: np.ndarray) -> jax.Array:
+    """Of the identity plus `triangle`, from the inverses of ever larger blocks on the diagonal.
+
+    XLA would gather the operands of `triangular_solve`, where they are sharded.
+    """
+    matmul = functools.partial(jnp.matmul, precision="highest")
+
+    def double(inverse: jax.Array, corners: jax.Array) -> tuple[jax.Array, None]:
+        return jnp.where(corners, -matmul(matmul(inverse, triangle), inverse), inverse), None
+
+    pairs = jnp.where(meets[0], -triangle, jnp.eye(CHUNK, dtype=triangle.dtype)[None])
+    return jax.lax.scan(double, pairs, meets[1:])[0]
 
 
 def halvings() -> tuple[np.ndarray, np.ndarray]:

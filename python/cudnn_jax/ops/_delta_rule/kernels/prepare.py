@@ -80,10 +80,7 @@ def _products_by_halving(q, k, logarithms, halvings):
 
 @triton.jit
 def _inverse(triangle):
-    """Of the identity plus `triangle`, from the inverses of ever larger blocks on the diagonal.
-
-    A sum of its powers would take as many products, and would cancel where keys are alike.
-    """
+    """As in the definition. A sum of powers takes as many products, and cancels if keys agree."""
     i, j = decays.grid()
     negated = (-triangle).to(tl.float16)
     inverse = tl.where(decays.meets(0), -triangle, decays.ones(i == j, tl.float32))
