@@ -67,6 +67,30 @@ def test_decoding_gives_what_the_whole_sequence_does(name, dtype):
     assert layer.state is None and decoder.state.dtype == jnp.float32
 
 
+def test_stacked_layers_decode_in_a_loop_on_an_explicit_mesh():
+    @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+    def through(x, layer):
+        return x + layer(x)
+
+    @nnx.scan(in_axes=(nnx.Carry, 1), out_axes=(nnx.Carry, 1))
+    def generate(layers, token):
+        return layers, through(token[:, None], layers)[:, 0]
+
+    @nnx.vmap
+    def stacked(key):
+        options = {"param_dtype": jnp.bfloat16, "implementation": "xla"}
+        return nnx.GatedDeltaNet(2, 16, **options, rngs=nnx.Rngs(key))
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        graph, weights = nnx.split(nnx.jit(stacked)(jax.random.split(jax.random.key(0), 3)))
+        expected = through(np.asarray(X), nnx.merge(graph, weights))
+        with jax.set_mesh(make_mesh(jax.devices("cpu"), (2, 1), AxisType.Explicit)):
+            layers = nnx.merge(graph, jax.device_put(weights, P()))
+            decoder = nnx.view(layers, decode=True, batch_size=2, batch_axes="x")
+            _, out = generate(decoder, jax.device_put(np.asarray(X), P("x")))
+            assert_same(out, expected, 1e-4)
+
+
 def test_packed_and_padded_sequences_do_not_meet():
     layer = make(GATED)
     call = nnx.jit(

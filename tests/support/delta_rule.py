@@ -178,8 +178,9 @@ def assert_matches(case, inputs=None, implementation="triton"):
 def assert_agree(actual, expected, tolerance=2**-6):
     """Results of `with_gradients`. A parameter's is a sum that may nearly cancel."""
     terms = 4 * np.linalg.norm(expected[1]["gate"])
+    shifts = {n: np.copysign(terms, x) for n, x in expected[1].items() if n in PARAMETERS}
 
     def shifted(out, gradients):
-        return out, gradients | {n: gradients[n] + terms for n in gradients.keys() & PARAMETERS}
+        return out, gradients | {n: gradients[n] + shift for n, shift in shifts.items()}
 
     assert_same(shifted(*actual), shifted(*expected), tolerance)

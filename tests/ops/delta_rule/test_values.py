@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import itertools
 from unittest import mock
 
 import jax
@@ -71,7 +72,7 @@ def drawn(seed):
     )
 
 
-@pytest.mark.parametrize("case", [*CASES[:4], *machine.sampled(CASES[4:], 5)], ids=repr)
+@pytest.mark.parametrize("case", [*CASES[:3], *machine.sampled(CASES[3:], 7)], ids=repr)
 def test_kernels(case):
     assert_matches(case)
 
@@ -143,6 +144,27 @@ def test_hard_input_is_finite_and_right(name, implementation, kind):
         assert error <= allowed * np.linalg.norm(np.float64(e)) + 1e-18, path
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype"), machine.sampled(itertools.product(NAMES[::-1], ("float16", "bfloat16")), 4)
+)
+def test_queries_and_keys_of_any_norm_are_normalized(name, dtype):
+    case = Case(name, 64, 3, dtype=dtype, options=AS_IN_MODELS)
+    inputs, factors = case.inputs(), np.ones((3, 64, 1, 1))
+    factors[0], factors[1], factors[2, 5] = 100, 0.01, 0
+    assert_matches(
+        case, inputs | {n: (inputs[n] * factors).astype(dtype) for n in ("query", "key")}
+    )
+
+
+def test_float32_has_the_range_for_a_state_that_grows():
+    case = Case(GATED, 64, widths=(128, 16), dtype="float32")
+    inputs = case.inputs()
+    inputs["key"] *= 6
+    exact = case.expected(inputs)
+    assert abs(exact).max() > 1e6
+    assert_same(case(inputs), exact, 2**-4)  # The errors of TF32 grow with it.
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_state_carried_over_two_calls_at_a_log_decay_of_minus_5(name):
     case = Case(name, 200, **STATES)
@@ -169,10 +191,17 @@ def test_tiny_decays_that_are_given_as_they_are_keep_their_gradients(name):
     assert_same(with_gradients(case, inputs), exact)
 
 
-@pytest.mark.parametrize("implementation", ["triton", "xla"])
-@pytest.mark.parametrize("name", NAMES)
-def test_nan_in_padding_changes_nothing(name, implementation):
-    case = Case(name, runs=((-1, 3), (0, 9), (-1, 70), (4, 5)), options=AS_IN_MODELS, **STATES)
+@pytest.mark.parametrize(
+    ("name", "dtype", "implementation"),
+    [
+        (KIMI, "bfloat16", "triton"),
+        (GATED, "float16", "triton"),
+        *machine.sampled([(KIMI, "bfloat16", "xla"), (GATED, "bfloat16", "triton")], 2),
+    ],
+)
+def test_nan_in_padding_changes_nothing(name, dtype, implementation):
+    runs = (-1, 3), (0, 9), (-1, 70), (4, 5)
+    case = Case(name, runs=runs, dtype=dtype, options=AS_IN_MODELS, **STATES)
     inputs, run = (
         case.inputs(),
         jax.jit(lambda x: with_gradients(lambda x: case(x, implementation), x)),

@@ -38,9 +38,7 @@ class _ShortConv(nnx.Module):
         functions = ops.causal_conv1d_forward_jax, ops.causal_conv1d_update_forward_jax
         whole, step = (functools.partial(f, weight=kernel, **options) for f in functions)
         assert self.history is not None
-        if self.history.dtype != x.dtype:
-            self.history.set_value(self.history[...].astype(x.dtype))
-        return _continue(whole, step, [x], ids, self.history)
+        return _continue(whole, step, [x], ids, self.history, x.dtype)
 
 
 def _continue(
@@ -49,16 +47,17 @@ def _continue(
     tokens: list[jax.Array],
     ids: Any,
     cache: nnx.Cache,
+    dtype: Any,
 ) -> jax.Array:
-    """Runs an op from the cached state, and caches the next."""
-    state = cache[...]
+    """Runs an op from the cached state, as `dtype`. A loop needs the cache to keep its own."""
+    state = cache[...].astype(dtype)
     if ids is None and tokens[0].shape[1] == 1:
         stepped = step(*(x[:, 0] for x in tokens), state=state)
-        cache.set_value(stepped.state)
+        cache.set_value(stepped.state.astype(cache.dtype))
         return stepped.out[:, None]
     initial = state if ids is None else state[:, None]
     result = whole(*tokens, initial_state=initial, segment_ids=ids, return_final_state=True)
-    cache.set_value(result.final_state.reshape(state.shape))
+    cache.set_value(result.final_state.reshape(state.shape).astype(cache.dtype))
     return result.out
 
 
@@ -131,25 +130,37 @@ class _DeltaRule(nnx.Module):
         self.a_log, self.dt_bias = nnx.Param(jnp.log(rates)), nnx.Param(jnp.log(jnp.expm1(steps)))
         self.state: nnx.Cache | None = nnx.data(None)
 
-    def init_cache(self, input_shape: tuple[int, ...], dtype: Any = None) -> None:
+    def init_cache(
+        self, input_shape: tuple[int, ...], dtype: Any = None, *, batch_axes: Any = None
+    ) -> None:
         """Empties the cache, for inputs of `[batch, any length, in_features]`.
 
-        `dtype` is the activations'. The recurrent state is at least float32.
+        Args:
+          dtype: of the convolutions' tokens; by default the layer's, or float32. The recurrent
+            state is at least float32.
+          batch_axes: on an Explicit mesh, those over which the inputs' batch is sharded.
         """
         if len(input_shape) != 3:
             raise ValueError(f"input_shape must be (batch, length, features), got {input_shape}")
-        batch, dtype = input_shape[0], dtype or self.dtype or self.norm_scale.dtype
-        for conv in (self.query, self.key, self.value):
-            shape = batch, self.conv_width - 1, conv.kernel.shape[1]
-            conv.history = nnx.Cache(history := jnp.zeros(shape, dtype))
-        states = batch, self.num_heads, self.value_head_dim, self.head_dim
-        self.state = nnx.Cache(jnp.zeros(states, wide_dtype(history)))
+        stack = self.a_log.shape[:-1]  # Of layers that `nnx.vmap` made together.
+        spec = None if batch_axes is None else jax.P(*[None] * len(stack), batch_axes)
 
-    def set_view(self, decode: bool | None = None, batch_size: int | None = None) -> None:
+        def empty(dtype: Any, *shape: int) -> nnx.Cache:
+            return nnx.Cache(jnp.zeros((*stack, input_shape[0], *shape), dtype, out_sharding=spec))
+
+        dtype = dtype or self.dtype or wide_dtype(self.norm_scale[...])
+        for conv in (self.query, self.key, self.value):
+            conv.history = empty(dtype, self.conv_width - 1, conv.kernel.shape[-1])
+        wide = jnp.promote_types(dtype, jnp.float32)
+        self.state = empty(wide, self.num_heads, self.value_head_dim, self.head_dim)
+
+    def set_view(
+        self, decode: bool | None = None, batch_size: int | None = None, batch_axes: Any = None
+    ) -> None:
         """For `nnx.view`. A `batch_size` makes an empty cache."""
         self.decode = self.decode if decode is None else check.flag("decode", decode)
         if self.decode and batch_size is not None:
-            self.init_cache((batch_size, 1, self.in_features))
+            self.init_cache((batch_size, 1, self.in_features), batch_axes=batch_axes)
 
     def __call__(
         self, inputs: ArrayLike, *, segment_ids: ArrayLike | None = None, decode: bool | None = None
@@ -205,7 +216,7 @@ class _DeltaRule(nnx.Module):
         if not decode:
             return whole(*tokens, segment_ids=ids)
         assert self.state is not None
-        return _continue(whole, step, tokens, ids, self.state)
+        return _continue(whole, step, tokens, ids, self.state, self.state.dtype)
 
 
 class KimiDeltaAttention(_DeltaRule):
@@ -233,9 +244,10 @@ class KimiDeltaAttention(_DeltaRule):
 
 
 class GatedDeltaNet(_DeltaRule):
-    """`KimiDeltaAttention`, with its arguments, on `ops.gated_delta_net_forward_jax`.
+    """Projections, causal convolutions, `ops.gated_delta_net_forward_jax` and a gated norm.
 
-    Its gates' projections have full rank, and the norm's gate is SiLU where that has a sigmoid.
+    It takes the arguments of `KimiDeltaAttention`. Its gates' projections have full rank, and the
+    norm's gate is SiLU, not a sigmoid.
 
     >>> from cudnn_jax.flax import nnx
     >>> nnx.GatedDeltaNet(2, 16, num_key_heads=1, rngs=nnx.Rngs(0))(jnp.ones((1, 5, 16))).shape

@@ -26,6 +26,7 @@ SMALLEST_DECAY = 1e-10
 BETA_RANGES = {"sigmoid": 1.0, "twice_sigmoid": 2.0}
 GATE_ACTIVATIONS = ("softplus", "sigmoid", "log")
 TOKENS = ("query", "key", "value", "gate", "beta")
+NORMALIZED = ("query", "key")
 _NO_TRACE = -1e3
 """A logarithm whose exponential is 0, and that unlike -inf can be multiplied by 0."""
 
@@ -117,6 +118,10 @@ def update(arrays: Arrays, options: Options) -> Arrays:
     }
 
 
+def normalized(x: jax.Array) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + NORM_EPSILON)
+
+
 def _activated(arrays: Arrays, options: Options) -> Arrays:
     """What the recurrence sees, each as `[tokens, heads, channels or 1]`."""
     dtype, heads = wide_dtype(arrays["key"]), arrays["beta"].shape[1]
@@ -127,8 +132,7 @@ def _activated(arrays: Arrays, options: Options) -> Arrays:
         return x if x.shape[1] == heads else x.repeat(heads // x.shape[1], 1)
 
     x = {name: jnp.where(is_live, lifted(arrays[name]), 0) for name in TOKENS if name in arrays}
-    for name in [n for n in ("query", "key") if n in x and options.normalizes]:
-        x[name] *= jax.lax.rsqrt(jnp.square(x[name]).sum(-1, keepdims=True) + NORM_EPSILON)
+    x |= {name: normalized(x[name]) for name in NORMALIZED if name in x and options.normalizes}
     if "query" in x:
         x["query"] *= options.scale
     if options.beta_activation:
@@ -177,7 +181,7 @@ def _inverse(triangle: jax.Array, meets: np.ndarray) -> jax.Array:
     """
     matmul = functools.partial(jnp.matmul, precision="highest")
 
-    def double(inverse: jax.Array, corners: jax.Array) -> tuple[jax.Array, None]:
+    def double(inverse: jax.Array, corners: Any) -> tuple[jax.Array, None]:
         return jnp.where(corners, -matmul(matmul(inverse, triangle), inverse), inverse), None
 
     pairs = jnp.where(meets[0], -triangle, jnp.eye(CHUNK, dtype=triangle.dtype)[None])

@@ -105,7 +105,7 @@ class _Launches:
     """Of one call. They share its layout and its prepared chunks."""
 
     def __init__(self, arrays: Arrays, options: Options, request: Request) -> None:
-        self.arrays, self.options, self.request = arrays, options, request
+        self.options, self.request = options, request
         (self.batch, length), self.dtype = arrays["key"].shape[:2], arrays["key"].dtype
         if self.dtype.name not in FLOATS:
             raise Unsupported(f"it has no kernel for {self.dtype}")
@@ -114,6 +114,11 @@ class _Launches:
         self.spans = spans = definition.spans(arrays, options)
         if length > 2**30 or self.batch * spans.capacity >= 2**28:
             raise Unsupported("it takes at most 2**30 tokens in a row, and 2**28 chunks")
+        # The kernels apply the norms late, to other factors, which needs more range than float16's.
+        is_early = options.normalizes and self.dtype == jnp.float16
+        self.raw = _pick(arrays, *definition.NORMALIZED) if is_early else {}
+        self.arrays = arrays | {name: self._normalized(x) for name, x in self.raw.items()}
+        options = options._replace(normalizes=options.normalizes and not is_early)
         counts = {"chunks": spans.capacity, "spans": spans.count, "states": options.states}
         self.problem = _problem(arrays, options, length=length, **counts)
 
@@ -178,7 +183,13 @@ class _Launches:
         else:
             is_used = jnp.expand_dims(self.spans.remaining > 0, range(2, parts.ndim))
             total = jnp.where(is_used, parts, 0).sum((0, 1))
+        if name in self.raw:
+            (total,) = jax.vjp(self._normalized, self.raw[name])[1](total)
         return total.astype(x.dtype)
+
+    def _normalized(self, x: jax.Array) -> jax.Array:
+        live = jnp.where(self.spans.is_padding[..., None, None], 0, x)
+        return definition.normalized(live.astype(jnp.float32)).astype(x.dtype)
 
     @property
     def _chunk_grid(self) -> list[int]:

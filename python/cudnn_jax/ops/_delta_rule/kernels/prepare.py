@@ -5,6 +5,7 @@ import triton.language as tl
 
 from cudnn_jax.ops._delta_rule.kernels import decays, inputs
 from cudnn_jax.ops._delta_rule.kernels.inputs import CHUNK, LEVELS, PADDING
+from cudnn_jax.ops._rounding_kernels import as_factor
 
 
 @triton.jit
@@ -36,7 +37,7 @@ def prepare(
         if P.is_per_channel:
             channels = tl.arange(0, P.key_block)
             tl.store(decay + number * P.key_block + channels, tl.exp2(tl.sum(logarithms, 0)))
-            narrow = logarithms.to(tl.float16)
+            narrow = logarithms.to(tl.float16)  # It has the digits of TF32, and range enough.
             from_start = tl.exp2(tl.dot(decays.summed(halvings, decays.FROM_START), narrow))
             _store(decayed_query, number, q * (from_start * q_norm[:, None]).to(k.dtype))
             _store(decayed_key, number, k * (from_start * -k_norm[:, None]).to(k.dtype))
@@ -56,14 +57,15 @@ def prepare(
         products *= k_norm[None, :]
         _store(scores, number, tl.where(j <= i, products * q_norm[:, None], 0.0))
         overlaps = tl.where(j > i, products * k_norm[:, None], 0.0)
-        _store(mixing, number, -tl.dot(overlaps, _inverse(overlaps * b[:, None])))
+        precise: tl.constexpr = tl.float32 if k.dtype == tl.float32 else tl.float16
+        _store(mixing, number, -tl.dot(overlaps, _inverse(overlaps * b[:, None], precise)))
 
 
 @triton.jit
 def _store(x, number, tile):
     if x is not None:
         pointers = inputs.block(x, number, tl.arange(0, CHUNK), CHUNK, tile.shape[1])
-        tl.store(pointers, tile.to(x.dtype.element_ty))
+        tl.store(pointers, as_factor(tile, x.dtype.element_ty))
 
 
 @triton.jit
@@ -79,13 +81,13 @@ def _products_by_halving(q, k, logarithms, halvings):
 
 
 @triton.jit
-def _inverse(triangle):
+def _inverse(triangle, dtype: tl.constexpr):
     """As in the definition. A sum of powers takes as many products, and cancels if keys agree."""
     i, j = decays.grid()
-    negated = (-triangle).to(tl.float16)
+    negated = as_factor(-triangle, dtype)
     inverse = tl.where(decays.meets(0), -triangle, decays.ones(i == j, tl.float32))
     for level in tl.static_range(1, LEVELS):
-        narrow = inverse.to(tl.float16)
-        corner = tl.dot(tl.dot(narrow, negated).to(tl.float16), narrow)
+        narrow = as_factor(inverse, dtype)
+        corner = tl.dot(as_factor(tl.dot(narrow, negated), dtype), narrow)
         inverse = tl.where(decays.meets(level), corner, inverse)
     return inverse

@@ -10,6 +10,7 @@ import triton.language as tl
 from cudnn_jax.ops._delta_rule import problem
 from cudnn_jax.ops._delta_rule.kernels import inputs
 from cudnn_jax.ops._delta_rule.kernels.inputs import BETA, CHUNK, KEY, LATE_KEY, PADDING, QUERY
+from cudnn_jax.ops._rounding_kernels import as_factor
 
 _SPAN_WORDS = tl.constexpr(problem.SPAN_WORDS)
 
@@ -85,28 +86,27 @@ def _walk(
             starts = inputs.rows(given, first, head, heads, P.value_dim, P)
             x = inputs.load(starts, is_live, values, P.value_dim).T
 
-        narrow = state.to(dtype)
+        narrow = as_factor(state, dtype)
         if states is not None:
             tl.store(inputs.state_rows(states, number, values, P), narrow.T)
         if IS_BACKWARD:
             error = tl.dot(x, score, _scaled(tl.dot(narrow, late_k.T), own, LATE_KEY, P))
-            error = tl.dot((error * beta).to(dtype), mix.T, error)
-            state = tl.dot(
-                _scaled(x, own, QUERY, P).to(dtype), q, _decayed(state, decay, number, P)
-            )
-            state = tl.dot(_scaled(error * beta, own, KEY, P).to(dtype), k, state)
+            error = tl.dot(as_factor(error * beta, dtype), mix.T, error)
+            d_read = as_factor(_scaled(x, own, QUERY, P), dtype)
+            state = tl.dot(d_read, q, _decayed(state, decay, number, P))
+            state = tl.dot(as_factor(_scaled(error * beta, own, KEY, P), dtype), k, state)
         else:
             error = _scaled(tl.dot(narrow, k.T), own, KEY, P)
             # Only what a product reads is prefetched into shared memory, if that has room.
             error = x + error if P.is_per_channel else tl.dot(x, identity, error)
             if out is not None:
                 read = _scaled(tl.dot(narrow, q.T), own, QUERY, P)
-            error = tl.dot((error * beta).to(dtype), mix, error)
+            error = tl.dot(as_factor(error * beta, dtype), mix, error)
             written = error * beta
-            late = _scaled(written, own, LATE_KEY, P).to(dtype)
+            late = as_factor(_scaled(written, own, LATE_KEY, P), dtype)
             state = tl.dot(late, late_k, _decayed(state, decay, number, P))
             if out is not None:
-                read = tl.dot(written.to(dtype), score.T, read)
+                read = tl.dot(as_factor(written, dtype), score.T, read)
                 starts = inputs.rows(out, first, head, P.heads, P.value_dim, P)
                 inputs.store(starts, read.to(dtype).T, is_in_span, values, P.value_dim)
         if errors is not None:

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from cudnn_jax.ops._rounding_kernels import as_factor
 from cudnn_jax.ops._sdpa.triton import problem
 
 _EMPTY, _PARTIAL = tl.constexpr(problem.EMPTY), tl.constexpr(problem.PARTIAL)
@@ -144,7 +145,6 @@ def pair(a, b, P: tl.constexpr):
 
 @triton.jit
 def mix(weights, rows, total, P: tl.constexpr):
-    if P.precision == "tf32" and rows.dtype == tl.float32:  # Tensor cores truncate.
-        rounded = (weights.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)
-        weights = tl.where(weights == weights, rounded, weights)
+    if P.precision == "tf32":
+        weights = as_factor(weights, rows.dtype)
     return tl.dot(weights.to(rows.dtype), rows, total, input_precision=P.precision)
