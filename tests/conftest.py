@@ -1,15 +1,19 @@
+import importlib.metadata
 import os
 import shutil
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("CUDNN_JAX_AUTOTUNE", "0")  # The tests of tuning turn it on.
 # XLA would spend longer on tuning and optimising the references than the tests take.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
-    f"--xla_backend_optimization_level={1 if shutil.which('nvidia-smi') else 0} "
-    "--xla_llvm_disable_expensive_passes=true --xla_cpu_multi_thread_eigen=false",
-)
+if "XLA_FLAGS" not in os.environ:
+    os.environ["XLA_FLAGS"] = (
+        "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
+        f"--xla_backend_optimization_level={1 if shutil.which('nvidia-smi') else 0} "
+        "--xla_llvm_disable_expensive_passes=true --xla_cpu_multi_thread_eigen=false "
+        "--xla_cpu_parallel_codegen_split_count=1"
+    )
+    if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack the flag.
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 import jax
 import pytest
