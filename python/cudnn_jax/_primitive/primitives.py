@@ -79,7 +79,8 @@ def _batch(
     return bind(call.replace(lead=call.lead + 1), in_front), [0] * len(call.results)
 
 
-def _drop_unused_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused_results(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
+    eqn: JaxprEqn = others[-1]  # From JAX 0.12.2, a list of the live inputs precedes it.
     if not any(used):
         return [False] * len(eqn.invars), None
     call = eqn.params["call"]
