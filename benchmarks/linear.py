@@ -65,7 +65,6 @@ def _row(kind: str, name: str, batch: int, length: int, **constants: Any) -> Row
         2 * flops,
         constants,
         torch_peers={"FLA": peer, "FLA as a graph": pytorch.Captured(peer)},
-        tolerance=2**-4,  # Two results in 16 bits meet, and the gradient of `a_log` nearly cancels.
         means={6: -4},  # A state then lasts for dozens of tokens.
         out_shape=values,
     )

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks import training
+from benchmarks import linear, training
 from benchmarks.harness import OURS, ROUNDS, SECONDS_PER_TURN
 from benchmarks.planning import NEW_SHAPES
 from cudnn_jax._primitive.tuning import clock
@@ -20,7 +20,7 @@ _FAMILIES = {
     "Mixtures of experts": ("grouped/", "glu/", "moe/"),
     "Linear attention": ("kda/", "gdn/"),
 }
-UNMEASURED = ("moe/deepseek", "moe/gpt-oss")
+UNMEASURED = ("moe/deepseek", "moe/gpt-oss", *(row.name for row in linear.rows()))
 """These rows have no committed results."""
 _CANDIDATES = (
     OURS,
@@ -36,7 +36,7 @@ _TEXT = """\
 
 <!-- Generated from benchmarks/results.json by `python -m benchmarks.report`. -->
 
-Measured on {platform}, with JAX {jax}, in bfloat16 unless said. No other GPU has been measured.
+Measured on {platform}, with JAX {jax}, in bfloat16 unless said. No figure is from another GPU.
 Attention's shapes are those of the query, `[batch, length, heads, head_dim]`, and a matmul's are
 M x K x N. Times are in microseconds unless said.
 
