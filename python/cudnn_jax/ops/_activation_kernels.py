@@ -72,7 +72,8 @@ def value_and_slope(z, NAME: tl.constexpr):
     else:
         tl.static_assert(NAME == "squareplus")
         root = tl.sqrt(z * z + 4)
-        return (z + root) / 2, (1 + z / root) / 2
+        value = tl.where(z < 0, 2 / (root - z), (root + z) / 2)  # The sum would cancel.
+        return value, value / root
 
 
 @triton.jit

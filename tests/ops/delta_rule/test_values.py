@@ -196,6 +196,7 @@ def test_tiny_decays_that_are_given_as_they_are_keep_their_gradients(name):
     [
         (KIMI, "bfloat16", "triton"),
         (GATED, "float16", "triton"),
+        (GATED, "bfloat16", "xla"),
         *machine.sampled([(KIMI, "bfloat16", "xla"), (GATED, "bfloat16", "triton")], 2),
     ],
 )

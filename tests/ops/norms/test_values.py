@@ -91,10 +91,12 @@ def test_activations_at_their_kinks_and_far_out(name):
         options = {"skip": z, "activation": name, "implementation": "triton"}
         return ops.rms_norm_forward_jax(jnp.ones_like(z), 0.0, **options)
 
-    actual, expected = (
-        jax.jit(lambda z, f=f: (f(z), jax.grad(lambda z: f(z).sum())(z)))(z)
-        for f in (ours, ACTIVATIONS[name])
-    )
+    def value_and_slope(f, z):
+        return jax.device_get(jax.jit(lambda z: (f(z), jax.grad(lambda z: f(z).sum())(z)))(z))
+
+    actual = value_and_slope(ours, z)
+    with jax.enable_x64():
+        expected = value_and_slope(ACTIVATIONS[name], z.astype(np.float64))
     far = np.abs(z) > 1
     np.testing.assert_allclose(actual[0][~far], expected[0][~far], 1e-5, 1e-12)
     np.testing.assert_allclose(actual[0][far], expected[0][far], 1e-5, 1e-6)

@@ -38,7 +38,10 @@ class _ShortConv(nnx.Module):
         functions = ops.causal_conv1d_forward_jax, ops.causal_conv1d_update_forward_jax
         whole, step = (functools.partial(f, weight=kernel, **options) for f in functions)
         assert self.history is not None
-        return _continue(whole, step, [x], ids, self.history, x.dtype)
+        history = self.history[...].astype(x.dtype)
+        out, history = _continue(whole, step, [x], ids, history)
+        self.history.set_value(history.astype(self.history.dtype))  # As a loop's carry needs.
+        return out
 
 
 def _continue(
@@ -46,19 +49,15 @@ def _continue(
     step: Callable[..., Any],
     tokens: list[jax.Array],
     ids: Any,
-    cache: nnx.Cache,
-    dtype: Any,
-) -> jax.Array:
-    """Runs an op from the cached state, as `dtype`. A loop needs the cache to keep its own."""
-    state = cache[...].astype(dtype)
+    state: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Runs an op from `state`. Gives its output and the state after it."""
     if ids is None and tokens[0].shape[1] == 1:
         stepped = step(*(x[:, 0] for x in tokens), state=state)
-        cache.set_value(stepped.state.astype(cache.dtype))
-        return stepped.out[:, None]
+        return stepped.out[:, None], stepped.state
     initial = state if ids is None else state[:, None]
     result = whole(*tokens, initial_state=initial, segment_ids=ids, return_final_state=True)
-    cache.set_value(result.final_state.reshape(state.shape).astype(cache.dtype))
-    return result.out
+    return result.out, result.final_state.reshape(state.shape)
 
 
 class _DeltaRule(nnx.Module):
@@ -150,8 +149,8 @@ class _DeltaRule(nnx.Module):
 
         dtype = dtype or self.dtype or wide_dtype(self.norm_scale[...])
         for conv in (self.query, self.key, self.value):
-            conv.history = empty(dtype, self.conv_width - 1, conv.kernel.shape[-1])
-        wide = jnp.promote_types(dtype, jnp.float32)
+            conv.history = history = empty(dtype, self.conv_width - 1, conv.kernel.shape[-1])
+        wide = wide_dtype(history[...])
         self.state = empty(wide, self.num_heads, self.value_head_dim, self.head_dim)
 
     def set_view(
@@ -216,7 +215,9 @@ class _DeltaRule(nnx.Module):
         if not decode:
             return whole(*tokens, segment_ids=ids)
         assert self.state is not None
-        return _continue(whole, step, tokens, ids, self.state, self.state.dtype)
+        out, state = _continue(whole, step, tokens, ids, self.state[...])
+        self.state.set_value(state)
+        return out
 
 
 class KimiDeltaAttention(_DeltaRule):
