@@ -15,7 +15,12 @@ from cudnn_jax.graph import fuse
 from tests.support import machine, products
 from tests.support.compare import assert_same, normal, wide
 from tests.support.products import assert_matches, kinds, with_gradients
-from tests.support.transforms import collectives, emulated_devices, make_mesh
+from tests.support.transforms import (
+    assert_choices_do_not_mix,
+    collectives,
+    emulated_devices,
+    make_mesh,
+)
 
 on_cudnn = functools.partial(fuse, implementation="cudnn")
 
@@ -397,3 +402,23 @@ def test_export_with_a_symbolic_batch():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 8, 16"), jnp.bfloat16)
     exported = jax.export.export(jax.jit(lambda x: fuse(mlp)(p | {"x": x})))(x)
     assert_same(wide(exported.call(p["x"][:3])), wide(mlp(p)[:3]))
+
+
+def test_gradients_of_different_inputs_in_turn():
+    def plain(x):
+        return jnp.tanh(x["a"] @ x["w"]) * x["z"]
+
+    inputs = arrays(a=(16, 16), w=(16, 16), z=(16, 16))
+    expected = jax.grad(lambda x: jnp.sin(plain(x).astype(jnp.float32)).sum())(inputs)
+    assert_choices_do_not_mix(on_cudnn(plain), expected, inputs)
+
+
+def test_a_custom_rule_with_more_residuals_than_there_are_slots():
+    scaled = jax.custom_vjp(lambda x: x)
+    scaled.defvjp(lambda x: (x, [x.T + i * x for i in range(40)]), lambda xs, d: (d * sum(xs),))
+
+    def plain(x):
+        return scaled(x["a"] @ x["w"])
+
+    inputs = arrays("float32", a=(16, 16), w=(16, 16))
+    assert_same(with_gradients(on_cudnn(plain), inputs), with_gradients(plain, inputs))

@@ -42,6 +42,23 @@ def stack(trees, axis=0):
     return jax.tree.map(lambda *xs: jnp.stack(xs, axis), *trees)
 
 
+def assert_choices_do_not_mix(function, expected, inputs):
+    """One trace of `function` is differentiated by the first input, by the last, and so on."""
+    names, traced = sorted(inputs), jax.make_jaxpr(function)(inputs)
+
+    def linearize(name):
+        def loss(x):
+            operands = [x if each == name else inputs[each] for each in names]
+            (out,) = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *operands)
+            return jnp.sin(out.astype(jnp.float32)).sum()
+
+        return jax.vjp(loss, inputs[name])[1]
+
+    turns = names[0], names[-1], names[0]
+    for name, pull_back in zip(turns, list(map(linearize, turns)), strict=True):
+        assert_same(*pull_back(1.0), expected[name])
+
+
 class TransformSuite:
     """A subclass gives `op`, `implementation`, and these three methods.
 
@@ -165,6 +182,10 @@ class TransformSuite:
 
         for function in (by_grad, by_backward):
             assert cudnn_jax.explain(function, inputs[first])[-1].results == (f"d_{first}",)
+
+    def test_gradients_of_different_inputs_in_turn(self):
+        inputs = self.inputs(0)
+        assert_choices_do_not_mix(self.kernel, self.gradient(self.definition)(inputs), inputs)
 
     def test_grad_of_grad(self):
         def penalty(function):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name as name_for_remat
 from jax.custom_derivatives import SymbolicZero
 
-from cudnn_jax._primitive import config, sharding
+from cudnn_jax._primitive import config, flags, sharding
 from cudnn_jax._primitive.declaration import Arrays, Call, Direction, Op, Request, cotangent, primal
 from cudnn_jax._primitive.explain import record
 from cudnn_jax._primitive.lanes import defined_results
@@ -147,8 +147,7 @@ def _vjp_forward(call: Call, checkpoint_name: str, primals: dict[str, Any]) -> t
     results = call.op.in_order({*call.results, *call.op.residuals.intersection(defined)})
     outputs = name_for_remat(_run(call.replace(results=results), inputs), checkpoint_name)
     saved = {name: x for name, x in outputs.items() if name not in call.op.statistics}
-    # A dict of Nones has no leaves, so it reaches the backward rule as static structure.
-    wanted = {cotangent(name): None for name, x in primals.items() if x.perturbed}
+    wanted = {name: flags.as_residual(x.perturbed) for name, x in primals.items()}
     return {name: outputs[name] for name in call.results}, (inputs | saved, wanted)
 
 
@@ -162,10 +161,8 @@ def _vjp_backward(call: Call, _: str, saved: Any, cotangents: dict[str, Any]) ->
             arrays[cotangent(name)] = x
         elif name not in op.residuals:
             arrays[cotangent(name)] = jnp.zeros_like(arrays[name])
-    floating = (
-        cotangent(n) for n in call.operands if jnp.issubdtype(arrays[n].dtype, jnp.floating)
-    )
-    results = tuple(name for name in floating if name in wanted)
+    floating = (name for name in call.operands if jnp.issubdtype(arrays[name].dtype, jnp.floating))
+    results = tuple(cotangent(name) for name in floating if flags.is_set(wanted[name]))
     reverse = call.replace(direction="backward", operands=op.in_order(arrays), results=results)
     gradients = _run(reverse, arrays) if results else {}
     return ({name: gradients.get(cotangent(name)) for name in call.operands},)

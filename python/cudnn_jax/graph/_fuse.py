@@ -1,5 +1,6 @@
 """`fuse`: a function whose two passes are each traced, and run as pieces."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -8,7 +9,7 @@ import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from cudnn_jax._primitive import config
+from cudnn_jax._primitive import config, flags
 from cudnn_jax._primitive.config import Implementation, Settings
 from cudnn_jax._primitive.launcher import is_symbolic
 from cudnn_jax.graph import _jaxprs
@@ -70,7 +71,7 @@ def fuse(
         operands = [*traced.consts, *jax.tree.leaves(arrays)]
         if is_symbolic(operands) or _jaxprs.has_refs(jaxpr):
             return _like(shapes, whole(*operands))
-        return _like(shapes, _differentiable(whole, settings, *operands))
+        return _like(shapes, _differentiable(_Traced(whole, settings), *operands))
 
     @functools.wraps(function)
     def fused(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -101,13 +102,27 @@ def _second_derivative(plain: Closed, _: Settings, operands: Any, tangents: Any)
     return jax.jvp(plain, tuple(operands), tuple(tangents))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _differentiable(plain: Closed, settings: Settings, *operands: Any) -> list[Any]:
-    return run_fused(plain, settings, *operands)
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Traced:
+    plain: Closed
+    settings: Settings
+    backward_passes: dict[tuple[bool, ...], Any] = dataclasses.field(default_factory=dict)
+    """For each choice of the operands that are differentiated: a pytree's structure, whose
+    leaves are the residuals."""
+
+    @property
+    def slots(self) -> int:
+        """For residuals. Their number may not depend on that choice (see `flags`)."""
+        return len(self.plain.jaxpr.invars) + 2 * _jaxprs.size(self.plain.jaxpr)
 
 
-def _forward(plain: Closed, settings: Settings, *primals: Any) -> tuple[Any, Any]:
-    operands = [x.value for x in primals]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _differentiable(function: _Traced, *operands: Any) -> list[Any]:
+    return run_fused(function.plain, function.settings, *operands)
+
+
+def _forward(function: _Traced, *primals: Any) -> tuple[Any, Any]:
+    plain, operands = function.plain, [x.value for x in primals]
     places = range(len(primals))
     moving = [place for place in places if primals[place].perturbed]
 
@@ -119,8 +134,11 @@ def _forward(plain: Closed, settings: Settings, *primals: Any) -> tuple[Any, Any
 
     traced, (outputs, linear) = jax.make_jaxpr(linearized, return_shape=True)(*operands)
     whole, count = Closed.of(traced), len(outputs)
-    forward, restore = _with_fewer_residuals(_jaxprs.flatten(whole, keeps_derivatives=True), count)
-    results = _fused(forward, settings, *operands)
+    flat = _jaxprs.flatten(whole, keeps_derivatives=True)
+    forward, restore = _with_fewer_residuals(flat, count)
+    if len(forward.jaxpr.outvars) - count > function.slots:
+        forward, restore = _with_no_residuals(flat, count)
+    results = _fused(forward, function.settings, *operands)
     types = {place: jax.typeof(operands[place]) for place in moving}
 
     def backward(saved: Sequence[Any], cotangents: dict[int, Any]) -> Any:
@@ -132,10 +150,17 @@ def _forward(plain: Closed, settings: Settings, *primals: Any) -> tuple[Any, Any
         (gradients,) = jax.linear_transpose(used, types)(cotangents)
         return tuple(gradients.get(place) for place in places)
 
-    return results[:count], jax.tree_util.Partial(backward, results[count:])
+    choice = tuple(x.perturbed for x in primals)
+    saved, structure = jax.tree.flatten(jax.tree_util.Partial(backward, results[count:]))
+    function.backward_passes[choice] = structure
+    padding = [flags.as_residual(False)] * (function.slots - len(saved))
+    return results[:count], (list(map(flags.as_residual, choice)), saved + padding)
 
 
-def _backward(_: Closed, settings: Settings, backward: Any, cotangents: Sequence[Any]) -> Any:
+def _backward(function: _Traced, residuals: Any, cotangents: Sequence[Any]) -> Any:
+    choice, saved = residuals
+    structure = function.backward_passes[tuple(map(flags.is_set, choice))]
+    backward = structure.unflatten(saved[: structure.num_leaves])
     given = {
         place: x
         for place, x in enumerate(cotangents)
@@ -143,14 +168,14 @@ def _backward(_: Closed, settings: Settings, backward: Any, cotangents: Sequence
     }
     trace = jax.make_jaxpr(lambda function, given: function(given), return_shape=True)
     traced, shapes = trace(backward, given)
-    gradients = _fused(Closed.of(traced), settings, *jax.tree.leaves((backward, given)))
-    return _like(shapes, gradients)
+    operands = jax.tree.leaves((backward, given))
+    return _like(shapes, _fused(Closed.of(traced), function.settings, *operands))
 
 
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _with_fewer_residuals(flat: Closed, count: int) -> tuple[Closed, Closed]:
+def _with_fewer_residuals(flat: Closed, count: int) -> tuple[Closed, Callable[..., list[Any]]]:
     """A forward pass that saves less after its `count` outputs, and what restores the rest.
 
     JAX saves many values on the way through an activation. XLA would compute them all again from
@@ -181,6 +206,12 @@ def _with_fewer_residuals(flat: Closed, count: int) -> tuple[Closed, Closed]:
     forward = _jaxprs.part(jaxpr, inputs, jaxpr.eqns, [*outputs, *saved])
     closed = Closed.of(_jaxprs.retrace(flat, functools.partial(forward, *flat.consts)))
     return closed, _jaxprs.part(jaxpr, saved, recomputed, residuals)
+
+
+def _with_no_residuals(flat: Closed, count: int) -> tuple[Closed, Callable[..., list[Any]]]:
+    """As `_with_fewer_residuals`, but it saves only the operands."""
+    forward = _jaxprs.retrace(flat, lambda *operands: [*flat(*operands)[:count], *operands])
+    return Closed.of(forward), lambda *operands: flat(*operands)[count:]
 
 
 def _like(tree: Any, leaves: Sequence[Any]) -> Any:
