@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks import linear, training
+from benchmarks import training
 from benchmarks.harness import OURS, ROUNDS, SECONDS_PER_TURN
 from benchmarks.planning import NEW_SHAPES
 from cudnn_jax._primitive.tuning import clock
@@ -20,8 +20,6 @@ _FAMILIES = {
     "Mixtures of experts": ("grouped/", "glu/", "moe/"),
     "Linear attention": ("kda/", "gdn/"),
 }
-UNMEASURED = ("moe/deepseek", "moe/gpt-oss", *(row.name for row in linear.rows()))
-"""These rows have no committed results."""
 _CANDIDATES = (
     OURS,
     training.IMPORTED,
@@ -45,8 +43,6 @@ M x K x N. Times are in microseconds unless said.
 {models}
 
 {tables}
-
-Not measured yet: {unmeasured}.
 
 ## Lowering
 
@@ -122,7 +118,9 @@ They ran with `--xla_gpu_autotune_level=3`, at which XLA times its kernels and s
 
 Linear attention's heads are those of the keys, then the values. All candidates normalize and
 activate in their kernels. FLA is `fla-core` 0.6.2, with `chunk_kda` or `chunk_gated_delta_rule`,
-tuned. The host limits its short calls, so it is also replayed as a CUDA graph.
+tuned at 8k tokens with 12 ms for each configuration. It runs on Triton 3.6, though it asks for 3.9.
+The host limits its short calls, so it is also replayed as a CUDA graph. These rows ran with
+`--xla_gpu_enable_triton_gemm=false`.
 
 A model's step has float32 weights, bfloat16 activations, AdamW, no dropout and no remat. Its loss
 and the norm of its gradient must be within 5% of stock Flax's. The candidates share one state, and
@@ -250,7 +248,6 @@ def render(results: dict[str, Any]) -> str:
         jax=results["jax"],
         models=_models_section(results["models"]),
         tables=tables(results["records"]),
-        unmeasured=", ".join(f"`{name}`" for name in UNMEASURED),
         planning=planning_table(results["planning"]),
         rounds=ROUNDS,
         model_rounds=training.ROUNDS,
