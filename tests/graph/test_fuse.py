@@ -413,12 +413,64 @@ def test_gradients_of_different_inputs_in_turn():
     assert_choices_do_not_mix(on_cudnn(plain), expected, inputs)
 
 
-def test_a_custom_rule_with_more_residuals_than_there_are_slots():
-    scaled = jax.custom_vjp(lambda x: x)
-    scaled.defvjp(lambda x: (x, [x.T + i * x for i in range(40)]), lambda xs, d: (d * sum(xs),))
+@pytest.mark.parametrize("axes", [(0, 0), (0, 1), (0, None), (None, 1)])
+def test_one_mapped_function_is_differentiated_by_each_argument(axes):
+    def plain(x, w):
+        return jnp.tanh(x @ w / 4)
 
-    def plain(x):
-        return scaled(x["a"] @ x["w"])
+    def gradient(function):
+        mapped = jax.vmap(function, axes)
 
-    inputs = arrays("float32", a=(16, 16), w=(16, 16))
-    assert_same(with_gradients(on_cudnn(plain), inputs), with_gradients(plain, inputs))
+        def loss(x):
+            moving = [x[0] if axis is None else x for axis in axes]
+            fixed = jax.lax.stop_gradient(moving)
+            return jnp.sin(mapped(moving[0], fixed[1]) - 2 * mapped(fixed[0], moving[1])).sum()
+
+        return jax.grad(loss)(normal(0, (8, 8, 8), "float32"))
+
+    assert_same(gradient(on_cudnn(plain)), gradient(plain))
+
+
+def halved(z):
+    return jax.lax.while_loop(lambda z: jnp.abs(z).max() > 0.5, lambda z: z / 2, z)
+
+
+def scanned(z):
+    return jax.lax.scan(lambda total, row: (total + row, total * row), z[0], z)[1]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda y, z: y * halved(z),
+        lambda y, z: y * jnp.nextafter(z, z + 1),
+        lambda y, z: y + jnp.sqrt(z - z),
+        lambda y, z: scanned(jnp.concatenate([y, z])),
+        lambda y, z: jax.lax.cond(z[0, 0] > 0, jnp.multiply, jnp.subtract, y, z),
+        lambda y, z: cudnn_jax.ops.rms_norm_forward_jax(y, z[0]),
+    ],
+    ids=["no transpose", "no derivative", "an infinite one", "scan", "cond", "custom_vjp"],
+)
+def test_an_operand_that_is_not_differentiated_may_feed_anything(other):
+    def plain(a, w, z):
+        return other(a @ w, z)
+
+    a, *fixed = arrays("float32", a=(16, 16), w=(16, 16), z=(16, 16)).values()
+    actual, expected = (
+        jax.value_and_grad(lambda a, f=f: jnp.square(f(a, *fixed)).sum())
+        for f in (on_cudnn(plain), plain)
+    )
+    assert_same([actual(a), jax.jit(actual)(a)], [expected(a)] * 2)
+
+
+def test_a_derivative_that_is_needed_and_missing_is_an_error():
+    fused = on_cudnn(lambda a: jnp.nextafter(a @ a, a).sum())
+    with pytest.raises(NotImplementedError, match="nextafter"):
+        jax.grad(fused)(jnp.ones((8, 8)))
+
+
+def test_nothing_is_stored_or_computed_for_a_gradient_that_nobody_wants():
+    a, w, z = arrays(a=(16, 16), w=(16, 16), z=(16, 16)).values()
+    fused = on_cudnn(lambda a, w, z: (a @ w) * z)
+    choices = cudnn_jax.explain(jax.value_and_grad(lambda a: fused(a, w, z)[0, 0]), a)
+    assert [len(choice.results) for choice in choices] == [1, 1]

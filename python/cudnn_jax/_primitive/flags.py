@@ -1,8 +1,8 @@
 """Booleans that a `custom_vjp`'s forward rule passes to its backward rule.
 
 JAX traces a forward rule once for each set of inputs that is differentiated, but remembers only the
-last one's pytree of residuals. That pytree must therefore be the same for all of them, or gradients
-go missing without an error. So a flag is the shape of an empty array.
+last one's pytree of residuals, and their axes under vmap. So all must save the same, or gradients
+are wrong without an error. A flag is therefore the shape of an empty array.
 """
 
 from typing import Any

@@ -1,13 +1,14 @@
 """`fuse`: a function whose two passes are each traced, and run as pieces."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.interpreters.ad import zeros_like_aval
 
 from cudnn_jax._primitive import config, flags
 from cudnn_jax._primitive.config import Implementation, Settings
@@ -19,6 +20,8 @@ from cudnn_jax.graph._rewriting import run_fused
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+Tangents = dict[int, Any]
+"""By the place of an operand, or of an output."""
 
 
 def fuse(
@@ -71,7 +74,7 @@ def fuse(
         operands = [*traced.consts, *jax.tree.leaves(arrays)]
         if is_symbolic(operands) or _jaxprs.has_refs(jaxpr):
             return _like(shapes, whole(*operands))
-        return _like(shapes, _differentiable(_Traced(whole, settings), *operands))
+        return _like(shapes, _differentiable(whole, settings, *operands))
 
     @functools.wraps(function)
     def fused(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -102,80 +105,80 @@ def _second_derivative(plain: Closed, _: Settings, operands: Any, tangents: Any)
     return jax.jvp(plain, tuple(operands), tuple(tangents))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Traced:
-    plain: Closed
-    settings: Settings
-    backward_passes: dict[tuple[bool, ...], Any] = dataclasses.field(default_factory=dict)
-    """For each choice of the operands that are differentiated: a pytree's structure, whose
-    leaves are the residuals."""
-
-    @property
-    def slots(self) -> int:
-        """For residuals. Their number may not depend on that choice (see `flags`)."""
-        return len(self.plain.jaxpr.invars) + 2 * _jaxprs.size(self.plain.jaxpr)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _differentiable(plain: Closed, settings: Settings, *operands: Any) -> list[Any]:
+    return run_fused(plain, settings, *operands)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _differentiable(function: _Traced, *operands: Any) -> list[Any]:
-    return run_fused(function.plain, function.settings, *operands)
+def _forward(plain: Closed, settings: Settings, *primals: Any) -> tuple[Any, Any]:
+    """What it saves may not depend on which operands are differentiated (see `flags`)."""
+    operands, count = [x.value for x in primals], len(plain.jaxpr.outvars)
+    try:
+        forward, pull_back = _linearized(plain, operands)
+    except Exception:  # One that has no derivative may not need it. If it does, this comes again.
+        results = [*_fused(plain, settings, *operands), *operands]
+        pull_back = functools.partial(_pull_back_anew, plain)
+    else:
+        results = _fused(forward, settings, *operands)
+    wanted = [flags.as_residual(x.perturbed) for x in primals]
+    return results[:count], (wanted, jax.tree_util.Partial(pull_back, results[count:]))
 
 
-def _forward(function: _Traced, *primals: Any) -> tuple[Any, Any]:
-    plain, operands = function.plain, [x.value for x in primals]
-    places = range(len(primals))
-    moving = [place for place in places if primals[place].perturbed]
+def _linearized(plain: Closed, operands: Sequence[Any]) -> tuple[Closed, Callable[..., Any]]:
+    """A forward pass that also gives residuals, and the backward pass that takes them."""
+    floats = {i: x for i, x in enumerate(operands) if jnp.issubdtype(x.dtype, jnp.inexact)}
 
-    def linearized(*operands: Any) -> Any:
-        def of_moving(changed: dict[int, Any]) -> list[Any]:
-            return plain(*(dict(enumerate(operands)) | changed).values())
+    def linearize(*operands: Any) -> Any:
+        return jax.linearize(_replacing(plain, operands), {i: operands[i] for i in floats})
 
-        return jax.linearize(of_moving, {place: operands[place] for place in moving})
+    traced, (outputs, linear) = jax.make_jaxpr(linearize, return_shape=True)(*operands)
+    flat = _jaxprs.flatten(Closed.of(traced), keeps_derivatives=True)
+    forward, restore = _with_fewer_residuals(flat, len(outputs))
+    types = {place: jax.typeof(x) for place, x in floats.items()}
 
-    traced, (outputs, linear) = jax.make_jaxpr(linearized, return_shape=True)(*operands)
-    whole, count = Closed.of(traced), len(outputs)
-    flat = _jaxprs.flatten(whole, keeps_derivatives=True)
-    forward, restore = _with_fewer_residuals(flat, count)
-    if len(forward.jaxpr.outvars) - count > function.slots:
-        forward, restore = _with_no_residuals(flat, count)
-    results = _fused(forward, function.settings, *operands)
-    types = {place: jax.typeof(operands[place]) for place in moving}
-
-    def backward(saved: Sequence[Any], cotangents: dict[int, Any]) -> Any:
+    def pull_back(saved: Sequence[Any], wanted: Sequence[int], cotangents: Tangents) -> Any:
         push = _like(linear, restore(*saved))
+        still = {i: zeros_like_aval(x) for i, x in types.items() if i not in wanted}
 
-        def used(tangents: dict[int, Any]) -> dict[int, Any]:
-            return {place: x for place, x in enumerate(push(tangents)) if place in cotangents}
+        def used(tangents: Tangents) -> Tangents:
+            return {i: x for i, x in enumerate(push(still | tangents)) if i in cotangents}
 
-        (gradients,) = jax.linear_transpose(used, types)(cotangents)
-        return tuple(gradients.get(place) for place in places)
+        return jax.linear_transpose(used, {i: types[i] for i in wanted})(cotangents)[0]
 
-    choice = tuple(x.perturbed for x in primals)
-    saved, structure = jax.tree.flatten(jax.tree_util.Partial(backward, results[count:]))
-    function.backward_passes[choice] = structure
-    padding = [flags.as_residual(False)] * (function.slots - len(saved))
-    return results[:count], (list(map(flags.as_residual, choice)), saved + padding)
+    return forward, pull_back
 
 
-def _backward(function: _Traced, residuals: Any, cotangents: Sequence[Any]) -> Any:
-    choice, saved = residuals
-    structure = function.backward_passes[tuple(map(flags.is_set, choice))]
-    backward = structure.unflatten(saved[: structure.num_leaves])
+def _pull_back_anew(
+    plain: Closed, operands: Sequence[Any], wanted: Sequence[int], cotangents: Tangents
+) -> Any:
+    def used(moving: dict[int, Any]) -> dict[int, Any]:
+        return {i: x for i, x in enumerate(_replacing(plain, operands)(moving)) if i in cotangents}
+
+    return jax.vjp(used, {i: operands[i] for i in wanted})[1](cotangents)[0]
+
+
+def _replacing(plain: Closed, operands: Sequence[Any]) -> Callable[[dict[int, Any]], list[Any]]:
+    return lambda changed: plain(*(dict(enumerate(operands)) | changed).values())
+
+
+def _backward(_: Closed, settings: Settings, residuals: Any, cotangents: Sequence[Any]) -> Any:
+    marks, pull_back = residuals
+    wanted = [place for place, mark in enumerate(marks) if flags.is_set(mark)]
     given = {
         place: x
         for place, x in enumerate(cotangents)
         if not isinstance(x, SymbolicZero) and x.dtype != jax.dtypes.float0
     }
-    trace = jax.make_jaxpr(lambda function, given: function(given), return_shape=True)
-    traced, shapes = trace(backward, given)
-    operands = jax.tree.leaves((backward, given))
-    return _like(shapes, _fused(Closed.of(traced), function.settings, *operands))
+    trace = jax.make_jaxpr(lambda function, given: function(wanted, given), return_shape=True)
+    traced, shapes = trace(pull_back, given)
+    backward, operands = _reading_less(Closed.of(traced), jax.tree.leaves((pull_back, given)))
+    return tuple(map(_like(shapes, _fused(backward, settings, *operands)).get, range(len(marks))))
 
 
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _with_fewer_residuals(flat: Closed, count: int) -> tuple[Closed, Callable[..., list[Any]]]:
+def _with_fewer_residuals(flat: Closed, count: int) -> tuple[Closed, Closed]:
     """A forward pass that saves less after its `count` outputs, and what restores the rest.
 
     JAX saves many values on the way through an activation. XLA would compute them all again from
@@ -208,10 +211,17 @@ def _with_fewer_residuals(flat: Closed, count: int) -> tuple[Closed, Callable[..
     return closed, _jaxprs.part(jaxpr, saved, recomputed, residuals)
 
 
-def _with_no_residuals(flat: Closed, count: int) -> tuple[Closed, Callable[..., list[Any]]]:
-    """As `_with_fewer_residuals`, but it saves only the operands."""
-    forward = _jaxprs.retrace(flat, lambda *operands: [*flat(*operands)[:count], *operands])
-    return Closed.of(forward), lambda *operands: flat(*operands)[count:]
+def _reading_less(function: Closed, operands: Sequence[Any]) -> tuple[Closed, list[Any]]:
+    """Without the operands that it ignores, which JAX would keep alive for a custom rule."""
+    flat = _jaxprs.flatten(function, keeps_derivatives=True)
+    jaxpr = flat.jaxpr
+    equations = _jaxprs.live(jaxpr.eqns, jaxpr.outvars)
+    read = set(_jaxprs.variables([*jaxpr.outvars, *(x for e in equations for x in e.invars)]))
+    kept = {x: value for x, value in zip(jaxpr.invars, operands, strict=True) if x in read}
+    pruned = jaxpr.replace(
+        invars=list(kept), eqns=equations, debug_info=jaxpr.debug_info.with_unknown_names()
+    )
+    return Closed(pruned, flat.consts), list(kept.values())
 
 
 def _like(tree: Any, leaves: Sequence[Any]) -> Any:

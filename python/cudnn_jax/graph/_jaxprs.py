@@ -49,11 +49,6 @@ def live(equations: Sequence[Any], outputs: Iterable[Any]) -> list[Any]:
     return kept[::-1]
 
 
-def size(jaxpr: Any) -> int:
-    """The number of its equations, with those of its calls."""
-    return len(jaxpr.eqns) + sum(map(size, subjaxprs(jaxpr)))
-
-
 def has_refs(jaxpr: Any) -> bool:
     made = (x for equation in jaxpr.eqns for x in (*equation.invars, *equation.outvars))
     return any(isinstance(x.aval, jax.ref.AbstractRef) for x in made) or any(
