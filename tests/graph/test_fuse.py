@@ -431,6 +431,10 @@ def test_one_mapped_function_is_differentiated_by_each_argument(axes):
     assert_same(gradient(on_cudnn(plain)), gradient(plain))
 
 
+def on_the_host(z):
+    return jax.pure_callback(np.sin, jax.ShapeDtypeStruct(z.shape, z.dtype), z)
+
+
 def halved(z):
     return jax.lax.while_loop(lambda z: jnp.abs(z).max() > 0.5, lambda z: z / 2, z)
 
@@ -443,7 +447,7 @@ def scanned(z):
     "other",
     [
         lambda y, z: y * halved(z),
-        lambda y, z: y * jnp.nextafter(z, z + 1),
+        lambda y, z: y * on_the_host(z),
         lambda y, z: y + jnp.sqrt(z - z),
         lambda y, z: scanned(jnp.concatenate([y, z])),
         lambda y, z: jax.lax.cond(z[0, 0] > 0, jnp.multiply, jnp.subtract, y, z),
@@ -464,8 +468,8 @@ def test_an_operand_that_is_not_differentiated_may_feed_anything(other):
 
 
 def test_a_derivative_that_is_needed_and_missing_is_an_error():
-    fused = on_cudnn(lambda a: jnp.nextafter(a @ a, a).sum())
-    with pytest.raises(NotImplementedError, match="nextafter"):
+    fused = on_cudnn(lambda a: on_the_host(a @ a).sum())
+    with pytest.raises(ValueError, match="callbacks do not support JVP"):
         jax.grad(fused)(jnp.ones((8, 8)))
 
 
