@@ -5,13 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import PIL.Image
 import pytest
 import safetensors.numpy
 from huggingface_hub import snapshot_download
 
-from examples import generate_gpt2, train_experts, train_llama, train_resnet
+from examples import generate_gpt2, train_dsa, train_experts, train_llama, train_resnet
 from tests.support import machine
 from tests.support.compare import assert_same, normal
 
@@ -80,6 +81,23 @@ def test_experts_learn_alike_on_any_number_of_devices():
     assert first[-1] < first[0] / 2
     for losses in others:
         np.testing.assert_allclose(losses, first, 1e-2)
+
+
+def test_sparse_attention_learns_a_text_and_its_indexer_follows(monkeypatch):
+    def last_losses():
+        text, dtype = b"pack my box with five dozen liquor jugs. " * 20, "bfloat16"
+        jax.clear_caches()
+        return train_dsa.train(text, 40, 4, 64, dtype if machine.HAS_GPU else "float32")[-9:].mean(
+            0
+        )
+
+    (loss, following), divergence = last_losses(), train_dsa.dsa.indexer_loss_forward_jax
+    monkeypatch.setattr(
+        train_dsa.dsa,
+        "indexer_loss_forward_jax",
+        lambda *inputs, **options: jax.lax.stop_gradient(divergence(*inputs, **options)),
+    )
+    assert loss < 0.2 and following < last_losses()[1] / 2
 
 
 def test_resnet_reads_digits():

@@ -67,6 +67,28 @@ def _delta_rule_probes(name: str, channels: tuple[int, ...]) -> dict[str, Probe]
     }
 
 
+def _dsa_probes() -> dict[str, Probe]:
+    dsa, lists = ops.dsa, np.arange(8 * 12).reshape(1, 8, 12) * 7 % 40
+    indexed, attended = [(1, 8, 4, 32), (1, 40, 32), (1, 8, 4)], [(1, 8, 4, 128), (1, 40, 128)]
+    late: Any = {"query_offset": 40, "scale": 0.1}
+
+    def probe(function: Any, shapes: Any, has_backward: bool = True, **options: Any) -> Probe:
+        return Probe(functools.partial(function, **options), shapes, has_backward, "triton")
+
+    lse, target = np.zeros((1, 8, 4), np.float32), np.ones((1, 8, 40), np.float32)
+    return {
+        "compressor": probe(dsa.compressor_forward_jax, [(1, 20, 64), (1, 20, 64), (4, 64)]),
+        "top_k": probe(dsa.top_k_forward_jax, [(2, 3000)], False, k=20),
+        "indexer": probe(dsa.indexer_forward_jax, indexed, **late),
+        "indexer_top_k": probe(dsa.indexer_top_k_forward_jax, indexed, False, k=5, **late),
+        "indexer_loss": probe(dsa.indexer_loss_forward_jax, indexed, target=target, **late),
+        "sparse_attention": probe(dsa.sparse_attention_forward_jax, attended, indices=lists),
+        "sparse_attention_weights": probe(
+            dsa.sparse_attention_weights_forward_jax, attended, False, indices=lists, lse=lse
+        ),
+    }
+
+
 PROBES = {
     "sdpa": Probe(
         functools.partial(ops.sdpa_forward_jax, is_causal=True),
@@ -147,6 +169,7 @@ PROBES = {
     ),
     **_delta_rule_probes("kimi_delta_attention", (32,)),
     **_delta_rule_probes("gated_delta_net", ()),
+    **_dsa_probes(),
 }
 _TOLERANCE = 2 * float(jnp.finfo(jnp.bfloat16).eps)
 

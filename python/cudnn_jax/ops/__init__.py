@@ -1,6 +1,6 @@
 """The ops, named `<op>_<forward|backward>_jax`."""
 
-from cudnn_jax.ops import _graph_nodes
+from cudnn_jax.ops import _graph_nodes, dsa
 from cudnn_jax.ops._block_sparse_attention import (
     block_sparse_attention_backward_jax,
     block_sparse_attention_forward_jax,
@@ -91,6 +91,7 @@ __all__ = [
     "conv_forward_jax",
     "conv_transpose_backward_jax",
     "conv_transpose_forward_jax",
+    "dsa",
     "flex_attention_backward_jax",
     "flex_attention_forward_jax",
     "gated_delta_net_backward_jax",

@@ -1,0 +1,1 @@
+"""Blocks of tokens, each pooled into one entry."""

@@ -1,0 +1,1 @@
+"""The cheap scores by which a query picks its keys."""

@@ -1,0 +1,1 @@
+"""The columns of the largest scores in each row."""

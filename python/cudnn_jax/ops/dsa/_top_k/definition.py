@@ -1,0 +1,41 @@
+"""Top-k in plain JAX."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from cudnn_jax._primitive.declaration import Arrays
+
+
+class Options(NamedTuple):
+    k: int
+    last_wins: bool
+
+
+def forward(arrays: Arrays, options: Options) -> Arrays:
+    scores = arrays["scores"]
+    width = scores.shape[-1]
+    columns = jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
+    counts = scores != -jnp.inf
+    if "starts" in arrays:
+        counts &= columns >= arrays["starts"][..., None]
+    if "ends" in arrays:
+        counts &= columns < arrays["ends"][..., None]
+    ranks = _ranks(scores)
+    lowest = jnp.iinfo(ranks.dtype).min
+    ranks = jnp.where(counts, ranks, lowest)
+    best, picked = jax.lax.top_k(
+        jnp.flip(ranks, -1) if options.last_wins else ranks, jax.core.min_dim(options.k, width)
+    )
+    picked = width - 1 - picked if options.last_wins else picked
+    picked = jnp.sort(jnp.where(best == lowest, width, picked))
+    pads = [(0, 0)] * (scores.ndim - 1) + [(0, options.k - picked.shape[-1])]
+    return {"indices": jnp.pad(jnp.where(picked == width, -1, picked), pads, constant_values=-1)}
+
+
+def _ranks(x: jax.Array) -> jax.Array:
+    """Integers in the order of the floats, with every NaN at the top."""
+    bits = jax.lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
+    top = jnp.iinfo(bits.dtype).max
+    return jnp.where(jnp.isnan(x), top, jnp.where(bits < 0, bits ^ top, bits))
