@@ -13,6 +13,7 @@ import jax
 from benchmarks import (
     attention,
     attention_options,
+    dsa,
     experts,
     flex,
     harness,
@@ -31,7 +32,7 @@ from cudnn_jax._runtime import native
 
 def all_rows() -> list[harness.Row]:
     families = attention, attention_options, serving, products, memory_bound, sparse, flex
-    return [row for family in (*families, experts, linear) for row in family.rows()]
+    return [row for family in (*families, experts, linear, dsa) for row in family.rows()]
 
 
 def _save(results: dict[str, Any], path: Path | None) -> None:

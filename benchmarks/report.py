@@ -19,7 +19,10 @@ _FAMILIES = {
     "Norms, pooling and causal convolution": ("norm/", "pool/", "causal/"),
     "Mixtures of experts": ("grouped/", "glu/", "moe/"),
     "Linear attention": ("kda/", "gdn/"),
+    "DeepSeek sparse attention": ("dsa/",),
 }
+UNMEASURED = ("dsa/v3.2-64k", "dsa/v4-64k")
+"""These rows have no committed results."""
 _CANDIDATES = (
     OURS,
     training.IMPORTED,
@@ -44,6 +47,8 @@ M x K x N. Times are in microseconds unless said.
 
 {tables}
 
+Not measured yet: {unmeasured}.
+
 ## Lowering
 
 Milliseconds to lower a function under `fuse`, with its plan, in a process that has loaded cuDNN.
@@ -66,6 +71,8 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
   between the passes, ours is the faster.
 - **`model/resnet` with the import alone.** XLA cannot fuse the ReLU and the skip into our batch
   norm. Given them as arguments, it is faster than stock Flax.
+- **`resnet50/11`, forward + backward.** XLA runs both candidates. Timed apart from the other rows,
+  they get the same kernels and are level; the cause of this gap is not known.
 - **`grouped/qwen3-skewed`, against a dense product.** Padding each of its many small groups to 128
   rows adds 12% to the tiles. No grouped peer is faster.
 
@@ -121,6 +128,11 @@ activate in their kernels. FLA is `fla-core` 0.6.2, with `chunk_kda` or `chunk_g
 tuned at 8k tokens with 12 ms for each configuration. It runs on Triton 3.6, though it asks for 3.9.
 The host limits its short calls, so it is also replayed as a CUDA graph. These rows ran with
 `--xla_gpu_enable_triton_gemm=false`.
+
+In the rows `dsa/*`, plain JAX takes 256 queries at a time, under `jax.checkpoint`, since it would
+not fit otherwise. Its top-k is `jax.lax.top_k`, and both candidates also sum their indices. Every
+list is full, with one random key from each of equal stretches. `dsa/indexer*` hides no key.
+They ran with `--xla_gpu_autotune_level=3`.
 
 A model's step has float32 weights, bfloat16 activations, AdamW, no dropout and no remat. Its loss
 and the norm of its gradient must be within 5% of stock Flax's. The candidates share one state, and
@@ -248,6 +260,7 @@ def render(results: dict[str, Any]) -> str:
         jax=results["jax"],
         models=_models_section(results["models"]),
         tables=tables(results["records"]),
+        unmeasured=", ".join(f"`{name}`" for name in UNMEASURED),
         planning=planning_table(results["planning"]),
         rounds=ROUNDS,
         model_rounds=training.ROUNDS,
