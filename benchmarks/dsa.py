@@ -18,7 +18,7 @@ _DOCUMENTS = (12001, 2000, 7203, 522, 16384, 8801, 3602, 255, 10768, 4000)
 
 
 def _in_parts(function: Callable[..., jax.Array], *for_each_query: jax.Array) -> jax.Array:
-    """`function` takes one query. Whole, the plain forms would not fit in memory."""
+    """`function` takes one query. Whole, the plain forms would hold tens of gigabytes."""
     rows = [x[0] for x in for_each_query]
     each = jax.checkpoint(lambda row: function(*row))
     return jax.lax.map(each, rows, batch_size=_QUERIES_AT_ONCE)[None]

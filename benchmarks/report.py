@@ -125,14 +125,14 @@ They ran with `--xla_gpu_autotune_level=3`, at which XLA times its kernels and s
 
 Linear attention's heads are those of the keys, then the values. All candidates normalize and
 activate in their kernels. FLA is `fla-core` 0.6.2, with `chunk_kda` or `chunk_gated_delta_rule`,
-tuned at 8k tokens with 12 ms for each configuration. It runs on Triton 3.6, though it asks for 3.9.
+tuned with 12 ms for each configuration, first at 8k tokens. It has Triton 3.6, and asks for 3.9.
 The host limits its short calls, so it is also replayed as a CUDA graph. These rows ran with
 `--xla_gpu_enable_triton_gemm=false`.
 
-In the rows `dsa/*`, plain JAX takes 256 queries at a time, under `jax.checkpoint`, since it would
-not fit otherwise. Its top-k is `jax.lax.top_k`, and both candidates also sum their indices. Every
-list is full, with one random key from each of equal stretches. `dsa/indexer*` hides no key.
-They ran with `--xla_gpu_autotune_level=3`.
+For DeepSeek's indexer and attention, plain JAX takes 256 queries at a time, under `jax.checkpoint`;
+no other number was tried. Its top-k is `jax.lax.top_k`, and both candidates also sum their indices.
+Every list is full, with one random key from each of equal stretches. `dsa/indexer*` hides no key.
+These rows ran with `--xla_gpu_autotune_level=3`.
 
 A model's step has float32 weights, bfloat16 activations, AdamW, no dropout and no remat. Its loss
 and the norm of its gradient must be within 5% of stock Flax's. The candidates share one state, and
