@@ -15,14 +15,19 @@ class Options(NamedTuple):
     """Of the channels: 2 if blocks overlap, else 1."""
 
 
+def has_full_blocks(positions: jax.Array, tokens: jax.Array, ratio: int, count: int) -> jax.Array:
+    """Whether each token's sequence fills `count` blocks, from the one that holds the token."""
+    position = pick(positions, tokens)
+    ahead = count * ratio - 1 - position % ratio
+    return (position >= 0) & (pick(positions, tokens + ahead) == position + ahead)
+
+
 def blocks(positions: jax.Array, ratio: int) -> tuple[jax.Array, jax.Array]:
     """The first token of each entry's block or -1, and whether a block precedes it: `[B, E]`."""
     shape = positions.shape[0], positions.shape[1] // ratio
     inside = ratio * jax.lax.broadcasted_iota(jnp.int32, shape, 1) + ratio - 1
-    position = pick(positions, inside)
-    first, begun = inside - position % ratio, position - position % ratio
-    is_full = (position >= 0) & (pick(positions, first + ratio - 1) == begun + ratio - 1)
-    return jnp.where(is_full, first, -1), is_full & (begun > 0)
+    position, is_full = pick(positions, inside), has_full_blocks(positions, inside, ratio, 1)
+    return jnp.where(is_full, inside - position % ratio, -1), is_full & (position >= ratio)
 
 
 def forward(arrays: Arrays, options: Options) -> Arrays:

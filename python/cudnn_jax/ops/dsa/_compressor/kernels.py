@@ -7,7 +7,7 @@ negative for an entry with no block.
 import triton
 import triton.language as tl
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
+from cudnn_jax.ops.dsa._softmax_kernels import HIDDEN, LOG2_E, finite
 
 
 @triton.jit
@@ -94,9 +94,9 @@ def _window(blocks, row, entry, channel, P: tl.constexpr):
 def _pool(x, logits, bias, at, is_pooled):
     values = tl.load(x + at, is_pooled, 0.0).to(tl.float32)
     sums = tl.load(logits + at, is_pooled, 0.0).to(tl.float32) + bias
-    sums = tl.where(is_pooled, sums, float("-inf"))
+    sums = tl.where(is_pooled, sums, HIDDEN)
     peak = tl.max(sums, 0, keep_dims=True)
-    weights = tl.exp2((sums - tl.where(peak == float("-inf"), 0.0, peak)) * _LOG2_E)
+    weights = tl.exp2((sums - finite(peak)) * LOG2_E)
     total = tl.sum(weights, 0, keep_dims=True)
     inverse = tl.where(total == 0, 0.0, 1 / total)
     return values, weights, inverse, tl.sum(weights * values, 0, keep_dims=True) * inverse

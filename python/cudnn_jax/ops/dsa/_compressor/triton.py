@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from cudnn_jax._primitive.declaration import Arrays, Request
 from cudnn_jax._runtime import kernels
 from cudnn_jax._runtime.step import Unsupported
-from cudnn_jax.ops._runs import pick
 from cudnn_jax.ops.dsa._compressor import definition
 from cudnn_jax.ops.dsa._compressor.definition import Options
 
@@ -65,12 +64,8 @@ def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
 
 def _uses(positions: jax.Array, ratio: int) -> jax.Array:
     """For each token, how many of its own block and the next are full."""
-    first = jax.lax.broadcasted_iota(jnp.int32, positions.shape, 1) - positions % ratio
-    begun = positions - positions % ratio
-    own, following = (
-        (positions >= 0) & (pick(positions, first + last) == begun + last)
-        for last in (ratio - 1, 2 * ratio - 1)
-    )
+    tokens = jax.lax.broadcasted_iota(jnp.int32, positions.shape, 1)
+    own, following = (definition.has_full_blocks(positions, tokens, ratio, n) for n in (1, 2))
     return own.astype(jnp.int32) + following.astype(jnp.int32)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax._primitive.precision import Frozen, wide_dtype
 from cudnn_jax._primitive.sharding import vary_together
+from cudnn_jax._runtime.kernels import blocks
 from cudnn_jax.ops.dsa._lists import listed
 from cudnn_jax.ops.dsa._top_k import definition as selection
 
@@ -50,8 +51,8 @@ def in_parts(
     if not all(isinstance(size, int) and size for size in sizes):  # Empty, or symbolic.
         return {"indices": pick_keys(arrays)}
     rows = max(SCORES_AT_ONCE // (arrays["key"].shape[1] * copies), least_rows)
-    parts = -(-length // max(rows // batch, 1))
-    size = -(-length // parts)
+    parts = blocks(length, max(rows // batch, 1))
+    size = blocks(length, parts)
 
     def add_part(number: jax.Array, indices: jax.Array) -> jax.Array:
         first = jnp.minimum(number * size, length - size)

@@ -8,8 +8,7 @@ import triton.language as tl
 
 from cudnn_jax.ops._rounding_kernels import as_factor
 from cudnn_jax.ops.dsa import _tile_kernels as tiles
-
-_HIDDEN = tl.constexpr(float("-inf"))
+from cudnn_jax.ops.dsa._softmax_kernels import HIDDEN
 
 
 @triton.jit
@@ -48,14 +47,14 @@ def score(
             sums = tl.sum(z.reshape(P.tile_keys, P.group, P.tile_heads), 2)
             is_seen = (column[:, None] >= start[None, :]) & (column[:, None] < end[None, :])
             is_inside = exists[None, :] & (slot[:, None] < P.columns)
-            tl.store(lines + slot[:, None], tl.where(is_seen, sums, _HIDDEN), is_inside)
+            tl.store(lines + slot[:, None], tl.where(is_seen, sums, HIDDEN), is_inside)
     if FILLS and indices is None:
         first = tl.where(low < high, low // P.tile_keys, 0)
         last = tl.where(low < high, tl.cdiv(high, P.tile_keys), 0)
         for tile in range(left // P.tile_keys, tl.cdiv(right, P.tile_keys)):
             if (tile < first) | (tile >= last):
                 unseen = tile * P.tile_keys + tl.arange(0, P.tile_keys)[:, None]
-                tl.store(lines + unseen, _HIDDEN, exists[None, :] & (unseen < P.columns))
+                tl.store(lines + unseen, HIDDEN, exists[None, :] & (unseen < P.columns))
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from cudnn_jax.ops.dsa._top_k.definition import Options
 LARGEST_K = 4096
 _LEAST_CAPACITY = 2048
 _SLOTS_OF_A_WARP = 1024
-_TILE_OF_A_WARP = 128
+_TILE_OF_A_WARP = _SLOTS_OF_A_WARP // 8  # A list that was just cut has room for 7/16.
 _WARPS_AT_ONCE = 32 * kernels.PROCESSORS
 
 
@@ -24,7 +24,6 @@ def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
         raise Unsupported(f"it picks at most {LARGEST_K}, in up to 2**30 rows and columns")
     capacity = max(2 * kernels.power_of_two(k), _LEAST_CAPACITY)
     kept = k + capacity // 16
-    tile = kernels.power_of_two(capacity - kept + 1) // 2
     capacity = min(capacity, kernels.power_of_two(columns))
     warps = kernels.blocks(capacity, _SLOTS_OF_A_WARP)
     programs = min(rows, _WARPS_AT_ONCE // warps)
@@ -42,7 +41,7 @@ def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
         K=options.k,
         KEPT=kept,
         CAPACITY=capacity,
-        TILE=min(tile, capacity, warps * _TILE_OF_A_WARP),
+        TILE=min(capacity, warps * _TILE_OF_A_WARP),
         MIRRORED=options.last_wins,
     )
     return request.launch(step, arrays)

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from cudnn_jax.ops.dsa import _tile_kernels as tiles
+from cudnn_jax.ops.dsa._softmax_kernels import LOG2_E, finite
 from cudnn_jax.ops.dsa._sparse_attention.kernels import lists
-from cudnn_jax.ops.dsa._sparse_attention.kernels.lists import LOG2_E
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def weigh(
                 d_o = tiles.factor(d_out, own, is_own, left, T.channels, P.value_width)
                 d_weights = tl.dot(d_o, k.T, d_weights)
 
-        shift = LOG2_E * lists.finite(tl.load(lse + own, is_own, 0.0))
+        shift = LOG2_E * finite(tl.load(lse + own, is_own, 0.0))
         p = tl.exp2(products * (P.scale * LOG2_E) - shift[:, None])
         p = tl.where(is_own[:, None] & is_used[None, :], p, 0.0)
         if sums is not None:

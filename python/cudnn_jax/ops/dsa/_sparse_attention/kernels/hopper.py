@@ -11,8 +11,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from cudnn_jax.ops.dsa._softmax_kernels import HIDDEN, LN_2, LOG2_E, finite
 from cudnn_jax.ops.dsa._sparse_attention.kernels import lists
-from cudnn_jax.ops.dsa._sparse_attention.kernels.lists import HIDDEN, LN_2, LOG2_E
 
 _SIDE, _STAGES, _COPYING_WARPS = gl.constexpr(64), gl.constexpr(2), gl.constexpr(4)
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
@@ -127,8 +127,8 @@ def _multiply(shared, tiles, indices, sinks, out, lse, P: gl.constexpr):
 
         logits = gl.where(is_used[None, :], products * (P.scale * LOG2_E), HIDDEN)
         higher = gl.maximum(peak, gl.max(logits, 1))
-        weights = gl.exp2(logits - lists.finite(higher)[:, None])
-        decay, peak = gl.exp2(peak - lists.finite(higher)), higher
+        weights = gl.exp2(logits - finite(higher)[:, None])
+        decay, peak = gl.exp2(peak - finite(higher)), higher
         shared.weights.store(weights.to(out.dtype.element_ty))
         totals = totals * decay[:, None] + weights
         mixed *= _for_each_channel(decay, V)
@@ -140,7 +140,7 @@ def _multiply(shared, tiles, indices, sinks, out, lse, P: gl.constexpr):
         gl.thread_barrier()
         mbarrier.arrive(shared.is_free.index(stage))
 
-    total = gl.sum(totals, 1) + gl.exp2(sink - lists.finite(peak))
+    total = gl.sum(totals, 1) + gl.exp2(sink - finite(peak))
     gl.store(lse + row * P.heads + head, LN_2 * (peak + gl.log2(total)), head < P.heads)
     mixed *= _for_each_channel(gl.where(total == 0, 0.0, 1 / total), V)
     _store(out, mixed, shared.queries[0].index(0), P)
