@@ -13,15 +13,16 @@ from cudnn_jax.ops import dsa
 
 PEER = "plain JAX"
 QUERIES, HEADS, WIDTH, PICKED = 4096, 64, 128, 2048
-_QUERIES_AT_ONCE = 256
 _DOCUMENTS = (12001, 2000, 7203, 522, 16384, 8801, 3602, 255, 10768, 4000)
 
 
-def _in_parts(function: Callable[..., jax.Array], *for_each_query: jax.Array) -> jax.Array:
+def in_parts(
+    function: Callable[..., jax.Array], *for_each_query: jax.Array, at_once: int = 256
+) -> jax.Array:
     """`function` takes one query. Whole, the plain forms would hold tens of gigabytes."""
     rows = [x[0] for x in for_each_query]
     each = jax.checkpoint(lambda row: function(*row))
-    return jax.lax.map(each, rows, batch_size=_QUERIES_AT_ONCE)[None]
+    return jax.lax.map(each, rows, batch_size=at_once)[None]
 
 
 def _lists(keys: int, slots: int) -> np.ndarray:
@@ -88,7 +89,7 @@ def _indexer(name: str, keys: int, **constants: Any) -> Row:
         def one(query: jax.Array, weights: jax.Array, indices: Any = ...) -> jax.Array:
             return _scores(query, weights, wide[indices].astype(key.dtype))
 
-        return _in_parts(one, query, weights, *listed.values())
+        return in_parts(one, query, weights, *listed.values())
 
     ours = functools.partial(dsa.indexer_forward_jax, query_offset=keys, implementation="triton")
     columns = PICKED if constants else keys
@@ -114,7 +115,7 @@ def _picking(name: str, queries: int, keys: int) -> Row:
             )
             return jnp.where(best == -jnp.inf, -1, at).sum()
 
-        return _in_parts(one, query, weights, jnp.arange(keys - queries, keys)[None])
+        return in_parts(one, query, weights, jnp.arange(keys - queries, keys)[None])
 
     def ours(*inputs: Any) -> jax.Array:
         options: Any = {"k": PICKED, "query_offset": keys - queries, "implementation": "triton"}
@@ -140,7 +141,7 @@ def _attention(name: str, keys: int, slots: int, heads: int, width: int) -> Row:
             logits = jnp.matmul(query, listed.T, preferred_element_type=jnp.float32) * width**-0.5
             return jax.nn.softmax(logits).astype(query.dtype) @ listed[:, :512]
 
-        return _in_parts(one, query, indices)
+        return in_parts(one, query, indices)
 
     ours = functools.partial(
         dsa.sparse_attention_forward_jax, value_dim=512, implementation="triton"

@@ -62,6 +62,8 @@ class Row:
     """Whether it is timed in a loop on the GPU, should the host's dispatch limit it."""
     donates: int | None = None
     """The place of an input that each call overwrites, and gives back."""
+    rounds: int | None = None
+    """In place of `ROUNDS`."""
 
 
 def measure_limits() -> dict[str, float]:
@@ -92,7 +94,7 @@ def measure(row: Row, limits: Mapping[str, float]) -> list[dict[str, Any]]:
         if is_looped:
             calls, notes = _checked_calls(row, wrap, inputs, d_out, clock.repeated)
         repeats = clock.REPEATS if is_looped else 1
-        seconds = {name: each / repeats for name, each in time_in_turn(calls).items()}
+        seconds = {name: each / repeats for name, each in time_in_turn(calls, row.rounds).items()}
         baselines = {name: round(seconds.pop(name) * 1e6, 1) for name in row.baselines}
         floor = max(flops / limits["flops"], nbytes / limits["bytes"])
         fastest_peer = min(s for name, s in seconds.items() if name not in (OURS, *notes))
@@ -122,8 +124,10 @@ def _is_short(calls: Mapping[str, Callable[[], Any]]) -> bool:
     return any(seconds[name] < clock.shortest_timeable(call) for name, call in calls.items())
 
 
-def time_in_turn(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
-    return clock.time_in_turn(calls, ROUNDS, SECONDS_PER_TURN)
+def time_in_turn(
+    calls: Mapping[str, Callable[[], Any]], rounds: int | None = None
+) -> dict[str, float]:
+    return clock.time_in_turn(calls, rounds or ROUNDS, SECONDS_PER_TURN)
 
 
 def _forward(function: Function, inputs: list[jax.Array], _: jax.Array, constants: Any) -> Any:

@@ -5,7 +5,7 @@ import functools
 import importlib.metadata
 import platform
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +21,7 @@ from cudnn_jax._runtime.step import Unsupported
 class Probe(NamedTuple):
     call: Callable[..., jax.Array]
     """Takes the inputs, and `implementation=`."""
-    shapes: list[tuple[int, ...]]
+    shapes: Sequence[tuple[int, ...]]
     has_backward: bool = True
     kernel: str = "cudnn"
 
@@ -67,25 +67,40 @@ def _delta_rule_probes(name: str, channels: tuple[int, ...]) -> dict[str, Probe]
     }
 
 
+def _own(function: Any, shapes: Any, has_backward: bool = True, **options: Any) -> Probe:
+    return Probe(functools.partial(function, **options), shapes, has_backward, "triton")
+
+
 def _dsa_probes() -> dict[str, Probe]:
     dsa, lists = ops.dsa, np.arange(8 * 12).reshape(1, 8, 12) * 7 % 40
     indexed, attended = [(1, 8, 4, 32), (1, 40, 32), (1, 8, 4)], [(1, 8, 4, 128), (1, 40, 128)]
     late: Any = {"query_offset": 40, "scale": 0.1}
 
-    def probe(function: Any, shapes: Any, has_backward: bool = True, **options: Any) -> Probe:
-        return Probe(functools.partial(function, **options), shapes, has_backward, "triton")
-
     lse, target = np.zeros((1, 8, 4), np.float32), np.ones((1, 8, 40), np.float32)
     return {
-        "compressor": probe(dsa.compressor_forward_jax, [(1, 20, 64), (1, 20, 64), (4, 64)]),
-        "top_k": probe(dsa.top_k_forward_jax, [(2, 3000)], False, k=20),
-        "indexer": probe(dsa.indexer_forward_jax, indexed, **late),
-        "indexer_top_k": probe(dsa.indexer_top_k_forward_jax, indexed, False, k=5, **late),
-        "indexer_loss": probe(dsa.indexer_loss_forward_jax, indexed, target=target, **late),
-        "sparse_attention": probe(dsa.sparse_attention_forward_jax, attended, indices=lists),
-        "sparse_attention_weights": probe(
+        "compressor": _own(dsa.compressor_forward_jax, [(1, 20, 64), (1, 20, 64), (4, 64)]),
+        "top_k": _own(dsa.top_k_forward_jax, [(2, 3000)], False, k=20),
+        "indexer": _own(dsa.indexer_forward_jax, indexed, **late),
+        "indexer_top_k": _own(dsa.indexer_top_k_forward_jax, indexed, False, k=5, **late),
+        "indexer_loss": _own(dsa.indexer_loss_forward_jax, indexed, target=target, **late),
+        "sparse_attention": _own(dsa.sparse_attention_forward_jax, attended, indices=lists),
+        "sparse_attention_weights": _own(
             dsa.sparse_attention_weights_forward_jax, attended, False, indices=lists, lse=lse
         ),
+    }
+
+
+def _nsa_probes() -> dict[str, Probe]:
+    nsa, blocks = ops.nsa, np.arange(32 * 2).reshape(1, 32, 1, 2) % 3
+    whole, short = ([(1, 32, 4, 64), (1, keys, 1, 64), (1, keys, 1, 64)] for keys in (32, 8))
+    picking: Any = {"lse": np.zeros((1, 32, 4), np.float32), "k": 5, "block_size": 4}
+    return {
+        "compression_attention": Probe(nsa.compression_attention_forward_jax, short),
+        "top_k_reduction": _own(nsa.top_k_reduction_forward_jax, short[:2], False, **picking),
+        "selection_attention": _own(
+            nsa.selection_attention_forward_jax, whole, block_indices=blocks, block_size=16
+        ),
+        "sliding_window_attention": Probe(nsa.sliding_window_attention_forward_jax, whole),
     }
 
 
@@ -170,6 +185,7 @@ PROBES = {
     **_delta_rule_probes("kimi_delta_attention", (32,)),
     **_delta_rule_probes("gated_delta_net", ()),
     **_dsa_probes(),
+    **_nsa_probes(),
 }
 _TOLERANCE = 2 * float(jnp.finfo(jnp.bfloat16).eps)
 

@@ -1,5 +1,6 @@
 """Kernel steps, on an op that is declared in a few lines."""
 
+import dataclasses
 import functools
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -70,6 +71,15 @@ def test_a_cache_that_cannot_be_written_only_costs_time(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cache"))
     assert kernels.compiled(step(), 80).kernel.compiled["binary"]
+
+
+def test_the_cache_tells_records_apart_by_their_properties():
+    def key(number):
+        inner = dataclasses.make_dataclass("Tile", [], namespace={"x": property(lambda _: number)})
+        outer = dataclasses.make_dataclass("Problem", ["tiles"])
+        return str(kernels._Record(outer((inner(),))))
+
+    assert key(1) == key(1) != key(2)
 
 
 def test_a_failure_of_the_compiler_is_a_refusal():

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import inspect
 import os
 import tempfile
 import threading
@@ -31,6 +32,7 @@ TRITON_TYPES = {
 _WARP_SIZE = 32
 _OLDEST_GPU = 80
 _LARGEST_GRID = (2**31 - 1, 2**16 - 1, 2**16 - 1)
+_PROPERTIES = property, functools.cached_property
 # Triton's settings are global, and its interpreter patches its language while it runs.
 lock = threading.Lock()
 
@@ -112,13 +114,23 @@ class _Record:
     def around(cls, value: Any) -> Any:
         return cls(value) if dataclasses.is_dataclass(value) else value
 
+    def __repr__(self) -> str:
+        """It keys Triton's cache, and a property may change while the fields do not."""
+        names = [field.name for field in dataclasses.fields(self.record)]
+        names += [n for n, x in inspect.getmembers(type(self.record)) if isinstance(x, _PROPERTIES)]
+        return repr({name: self._wrapped(getattr(self.record, name)) for name in names})
+
+    @classmethod
+    def _wrapped(cls, value: Any) -> Any:
+        return tuple(map(cls.around, value)) if isinstance(value, tuple) else cls.around(value)
+
     def __getattr__(self, name: str) -> Any:
         import triton.language as tl
 
-        value = getattr(self.record, name)
+        value = self._wrapped(getattr(self.record, name))
         if isinstance(value, tuple):
-            return tl.tuple([tl.constexpr(self.around(each)) for each in value])
-        return tl.constexpr(self.around(value))
+            return tl.tuple([tl.constexpr(each) for each in value])
+        return tl.constexpr(value)
 
 
 class _Compiling:

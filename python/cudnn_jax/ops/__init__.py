@@ -1,6 +1,6 @@
 """The ops, named `<op>_<forward|backward>_jax`."""
 
-from cudnn_jax.ops import _graph_nodes, dsa
+from cudnn_jax.ops import _graph_nodes, dsa, nsa
 from cudnn_jax.ops._block_sparse_attention import (
     block_sparse_attention_backward_jax,
     block_sparse_attention_forward_jax,
@@ -121,6 +121,7 @@ __all__ = [
     "matmul_forward_jax",
     "max_pool_backward_jax",
     "max_pool_forward_jax",
+    "nsa",
     "paged_attention_forward_jax",
     "rms_norm_backward_jax",
     "rms_norm_forward_jax",

@@ -48,11 +48,17 @@ class Bound(NamedTuple):
         out: Any,
         saved: Any,
         implementation: Implementation | None,
+        d_lse: Any = None,
     ) -> Arrays:
+        """`d_lse` is an attention's `d_saved`."""
         op, inputs = self.op, _lifted(self.op, self._present)
+        given = self.checked_outputs(d_out, out, saved)
+        if d_lse is not None:
+            lse = given["lse"]
+            given["d_lse"] = check.exactly("d_saved", d_lse, lse.shape, lse.dtype, "saved")
         gradients = apply.backward(
             op,
-            inputs | _lifted(op, self.checked_outputs(d_out, out, saved)),
+            inputs | _lifted(op, given),
             self.options,
             implementation=implementation,
             wanted=[name for name, x in inputs.items() if jnp.issubdtype(x.dtype, jnp.floating)],

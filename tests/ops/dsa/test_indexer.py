@@ -10,7 +10,8 @@ from jax.sharding import PartitionSpec as P
 
 import cudnn_jax
 from cudnn_jax.ops import dsa
-from cudnn_jax.ops.dsa._indexer import definition, op, triton
+from cudnn_jax.ops._sparse.top_k import parts
+from cudnn_jax.ops.dsa._indexer import op, triton
 from tests.support import machine, own_kernels
 from tests.support.compare import assert_same, normal
 from tests.support.own_kernels import assert_rounded, with_gradients
@@ -197,8 +198,8 @@ def test_packed_sequences_are_compressed_and_scored_as_if_alone():
     [(75, {"ratio": 2, "segment_ids": PACKED[:, 60:90]}), (200, {"query_offset": 150})],
 )
 def test_top_k_in_parts_equals_top_k_of_the_scores(keys, options, implementation, monkeypatch):
-    monkeypatch.setattr(definition, "SCORES_AT_ONCE", 1)
-    monkeypatch.setattr(triton, "_LEAST_ROWS_TO_PICK", 16)
+    monkeypatch.setattr(parts, "SCORES_AT_ONCE", 1)
+    monkeypatch.setattr(triton, "ROWS_TO_FILL_A_GPU", 16)
     inputs = make_inputs(2, 30, 15 if "ratio" in options else keys, 2, 8)
     inputs["weights"] = jnp.round(inputs["weights"])  # The scores are exact, and many are tied.
     picking = {"k": 5, "tie_break": "last", "implementation": implementation}
@@ -220,8 +221,8 @@ def test_top_k_never_holds_the_scores(implementation):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_picking_and_training_with_queries_on_emulated_devices(axis_type, monkeypatch):
-    monkeypatch.setattr(definition, "SCORES_AT_ONCE", 1)
-    monkeypatch.setattr(triton, "_LEAST_ROWS_TO_PICK", 2)
+    monkeypatch.setattr(parts, "SCORES_AT_ONCE", 1)
+    monkeypatch.setattr(triton, "ROWS_TO_FILL_A_GPU", 2)
 
     def pick(inputs, **options):
         return dsa.indexer_top_k_forward_jax(**inputs, k=2, **options, implementation="triton")

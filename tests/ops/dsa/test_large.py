@@ -1,13 +1,12 @@
-"""Over 2**31 elements. Two samples alternate, and the last two must be as they are alone."""
+"""Over 2**31 elements."""
 
 import functools
 
-import jax
 import jax.numpy as jnp
 import pytest
 
 from cudnn_jax.ops import dsa
-from tests.support.compare import assert_same, normal
+from tests.support.large import assert_last_pair_is_as_alone
 from tests.support.sequences import lists
 
 pytestmark = pytest.mark.large
@@ -45,13 +44,4 @@ index = functools.partial(dsa.indexer_forward_jax, query_offset=2**20, implement
     ids=["top_k", "compressor", "indexer", "listed", "attention"],
 )
 def test_beyond_32_bit_offsets(function, shapes, pairs):
-    @functools.partial(jax.jit, static_argnums=1)
-    def last_pair(pair, copies):
-        out, pull_back = jax.vjp(
-            function, *(jnp.tile(x, (copies, *[1] * (x.ndim - 1))) for x in pair)
-        )
-        out = jnp.where(out == -jnp.inf, 0, out)
-        return [x[-2:] for x in (out, *pull_back(out))]
-
-    pair = [normal(seed, (2, *shape)) for seed, shape in enumerate(shapes)]
-    assert_same(last_pair(pair, pairs), last_pair(pair, 1))
+    assert_last_pair_is_as_alone(function, shapes, pairs)

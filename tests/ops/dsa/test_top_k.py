@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import cudnn_jax
 from cudnn_jax.ops import dsa
-from cudnn_jax.ops.dsa._top_k import triton
+from cudnn_jax.ops._sparse.top_k import triton
 from tests.support import machine, own_kernels
 from tests.support.compare import normal, wide
 from tests.support.transforms import collectives, emulated_devices, make_mesh

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Request, primal
-from cudnn_jax._primitive.precision import allows_tensor_cores
 from cudnn_jax._runtime import kernels
-from cudnn_jax._runtime.step import FLOATS, Unsupported
+from cudnn_jax._runtime.step import Unsupported
 from cudnn_jax.ops._delta_rule import definition, summaries
 from cudnn_jax.ops._delta_rule.definition import Options
 from cudnn_jax.ops._delta_rule.problem import NARROWEST, Problem
 from cudnn_jax.ops._delta_rule.spans import CHUNK
+from cudnn_jax.ops._hardware import require_tensor_cores
 
 WIDEST_KEY = 256
 _KERNELS = "cudnn_jax.ops._delta_rule.kernels"
@@ -107,10 +107,7 @@ class _Launches:
     def __init__(self, arrays: Arrays, options: Options, request: Request) -> None:
         self.options, self.request = options, request
         (self.batch, length), self.dtype = arrays["key"].shape[:2], arrays["key"].dtype
-        if self.dtype.name not in FLOATS:
-            raise Unsupported(f"it has no kernel for {self.dtype}")
-        if not allows_tensor_cores(options.precision, self.dtype.name):
-            raise Unsupported("its products are on tensor cores, which this precision excludes")
+        require_tensor_cores(arrays["key"], options.precision)
         self.spans = spans = definition.spans(arrays, options)
         if length > 2**30 or self.batch * spans.capacity >= 2**28:
             raise Unsupported("it takes at most 2**30 tokens in a row, and 2**28 chunks")

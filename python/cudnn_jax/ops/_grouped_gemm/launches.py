@@ -8,10 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cudnn_jax._primitive import ffi
 from cudnn_jax._primitive.declaration import Arrays, Request
 from cudnn_jax._primitive.precision import allows_tensor_cores
-from cudnn_jax._runtime import kernels, native
+from cudnn_jax._runtime import kernels
 from cudnn_jax._runtime.step import FP8, Unsupported
 from cudnn_jax.ops._grouped_gemm import definition, tilings
 from cudnn_jax.ops._grouped_gemm.problem import (
@@ -22,20 +21,14 @@ from cudnn_jax.ops._grouped_gemm.problem import (
     Schedule,
     changes_along_sum,
 )
+from cudnn_jax.ops._hardware import has_hopper
 from cudnn_jax.ops._products.op import Options
 
 _KERNELS = "cudnn_jax.ops._grouped_gemm.kernels"
 _WEIGHTS = ("weight", "second_weight")
 _FACTORS = ("a", "second_a", "d_out", *_WEIGHTS)
-_HOPPER = 90
 _ZEROS_OF_A_PROGRAM = 2**16
 _COPY_ALIGNMENT = 8  # In elements, of the rows that Hopper's copy engine steps over.
-
-
-def has_hopper(request: Request) -> bool:
-    """Emulation runs the general kernels, since Gluon has no interpreter."""
-    device = None if request.settings.emulate else ffi.planning_device()
-    return device is not None and native.compute_capability(device) == _HOPPER
 
 
 @dataclasses.dataclass(frozen=True)

@@ -110,7 +110,7 @@ def parse(
     inputs = {
         name: check.array(name, x) for name, x in (("query", query), ("key", key), ("value", value))
     }
-    _check_heads(**inputs)
+    check_heads(**inputs)
     is_batched = inputs["query"].ndim == 4
     if not is_batched:
         inputs = {name: x[None] for name, x in inputs.items()}
@@ -197,7 +197,7 @@ def scaled(x: jax.Array, factor: jax.Array) -> jax.Array:
     return (x.astype(wide) * factor.astype(wide)).astype(x.dtype)
 
 
-def _check_heads(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
+def check_heads(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
     if query.ndim not in (3, 4):
         raise ValueError(
             "query must be [batch, length, heads, head_dim] or [length, heads, head_dim], "

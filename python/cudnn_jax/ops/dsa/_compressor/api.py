@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import Bound, for_backward
-from cudnn_jax.ops.dsa import _arguments
+from cudnn_jax.ops._sparse import sequences
 from cudnn_jax.ops.dsa._compressor.definition import Options
 from cudnn_jax.ops.dsa._compressor.op import COMPRESSOR
 
@@ -107,6 +107,6 @@ def _parse(
     check.exactly("logits", logits, x.shape, logits.dtype, "x")
     if bias.shape[1:] != x.shape[2:] or bias.shape[0] == 0:
         raise ValueError(f"position_bias must be [R, {x.shape[2]}], got shape {bias.shape}")
-    positions = _arguments.positions(segment_ids, padding_segment_id, x.shape[:2])
+    positions = sequences.positions(segment_ids, padding_segment_id, x.shape[:2])
     inputs = {"x": x, "logits": logits, "position_bias": bias, "positions": positions}
     return Bound(COMPRESSOR, inputs, Options(halves))

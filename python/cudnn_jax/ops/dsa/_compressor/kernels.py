@@ -7,7 +7,7 @@ negative for an entry with no block.
 import triton
 import triton.language as tl
 
-from cudnn_jax.ops.dsa._softmax_kernels import HIDDEN, LOG2_E, finite
+from cudnn_jax.ops._sparse.kernels.softmax import HIDDEN, LOG2_E, finite
 
 
 @triton.jit
@@ -27,7 +27,7 @@ def backward(
     row, run, channel = _program(P)
     bias = _bias(position_bias, channel, P)
     d_bias = tl.zeros_like(bias)
-    for step in tl.range(P.run, num_stages=2):
+    for step in tl.range(P.run, num_stages=P.stages):
         entry = run * P.run + step
         at, is_pooled = _window(blocks, row, entry, channel, P)
         values, weights, inverse, pooled = _pool(x, logits, bias, at, is_pooled)

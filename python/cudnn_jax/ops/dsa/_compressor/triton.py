@@ -14,9 +14,9 @@ from cudnn_jax.ops.dsa._compressor.definition import Options
 
 LARGEST_WINDOW = 256
 # For each pass: the elements that a warp holds, and the entries that a program takes at most.
-_SHARES = {"forward": (2048, 1), "backward": (1024, 8)}
-_LEAST_STRIP = 32
-_ENOUGH_WARPS = 32 * kernels.PROCESSORS
+_SHARES = {"forward": (2048, 1), "backward": (1024, 32)}
+_LEAST_STRIP, _STAGES = 32, 3
+_ENOUGH_WARPS = 4 * kernels.PROCESSORS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Problem:
     runs: int
     """In a row. They cover the tokens that no entry takes, too."""
     warps: int
+    stages: int
 
 
 def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
@@ -89,7 +90,7 @@ def _problem(function: str, arrays: Arrays, options: Options) -> Problem:
     while run > 1 and batch * strips * warps * kernels.blocks(blocks, run) < _ENOUGH_WARPS:
         run //= 2
     sizes = length, width, ratio, options.halves, length // ratio
-    return Problem(*sizes, window, strip, strips, run, kernels.blocks(blocks, run), warps)
+    return Problem(*sizes, window, strip, strips, run, kernels.blocks(blocks, run), warps, _STAGES)
 
 
 def _launch(

@@ -11,6 +11,7 @@ from cudnn_jax._primitive import precision as precisions
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import Bound, for_backward
+from cudnn_jax.ops._sparse import sequences
 from cudnn_jax.ops.dsa import _arguments
 from cudnn_jax.ops.dsa._indexer import op
 from cudnn_jax.ops.dsa._indexer.definition import Options
@@ -148,23 +149,15 @@ def _parse(
     precision: Any = None,
 ) -> Bound:
     query, key = _arguments.query_and_keys(query, key, "key")
-    batch, length = query.shape[:2]
     weights = check.real("weights", weights)
     check.exactly("weights", weights, query.shape[:3], weights.dtype, "query's [B, T, H]")
     indices = None if indices is None else _arguments.lists(indices, query)
 
-    ratio, keys = check.integer("ratio", ratio, 1), key.shape[1]
-    positions = _arguments.positions(segment_ids, padding_segment_id, (batch, length))
-    tokens = jax.lax.broadcasted_iota(jnp.int32, (batch, length), 1)
-    if positions is None:
-        starts, ends = jnp.zeros_like(tokens), _causal_ends(tokens, query_offset, ratio, keys)
-    elif query_offset is not None:
-        raise ValueError("query_offset does not go with segment_ids")
-    elif keys != length // ratio:
-        raise ValueError(f"with segment_ids, key must have T // ratio = {length // ratio} rows")
-    else:
-        starts = jnp.minimum((tokens - positions) // ratio, keys)
-        ends, is_padding = starts + (positions + 1) // ratio, positions[..., None] < 0
+    ratio = check.integer("ratio", ratio, 1)
+    queries = sequences.parse(query.shape[:2], query_offset, segment_ids, padding_segment_id)
+    starts, ends = queries.earlier_keys(key.shape[1], ratio)
+    if queries.positions is not None:
+        is_padding = queries.positions[..., None] < 0
         query, weights = (
             jnp.where(is_padding[..., None], 0, query),
             jnp.where(is_padding, 0, weights),
@@ -173,12 +166,3 @@ def _parse(
     inputs = {"query": query, "key": key, "weights": weights, "starts": starts, "ends": ends}
     options = Options(check.number("scale", scale), precisions.freeze(precision))
     return Bound(op.DENSE if indices is None else op.LISTED, inputs | {"indices": indices}, options)
-
-
-def _causal_ends(tokens: jax.Array, offset: Any, ratio: int, keys: int) -> jax.Array:
-    offset = check.indices("query_offset", 0 if offset is None else offset)
-    offset = check.broadcastable("query_offset", offset, tokens.shape[:1], "[B]")[:, None]
-    # Divided first, so that no offset overflows.
-    return jnp.clip(
-        jnp.minimum(offset // ratio, keys) + (offset % ratio + tokens + 1) // ratio, 0, keys
-    )

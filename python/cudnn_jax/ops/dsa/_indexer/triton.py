@@ -10,11 +10,12 @@ from cudnn_jax._primitive.declaration import Arrays, Request, primal
 from cudnn_jax._primitive.precision import wide
 from cudnn_jax._runtime import kernels
 from cudnn_jax._runtime.step import Step, Unsupported
-from cudnn_jax.ops.dsa import _support
+from cudnn_jax.ops import _hardware
+from cudnn_jax.ops._sparse.top_k import definition as selection
+from cudnn_jax.ops._sparse.top_k import triton as selection_kernel
+from cudnn_jax.ops._sparse.top_k.parts import ROWS_TO_FILL_A_GPU, in_parts
 from cudnn_jax.ops.dsa._indexer import definition
 from cudnn_jax.ops.dsa._indexer.definition import Options
-from cudnn_jax.ops.dsa._top_k import definition as selection
-from cudnn_jax.ops.dsa._top_k import triton as selection_kernel
 
 WIDEST, MOST_HEADS = 256, 128
 # For 16-bit heads of 128: the rows of queries and heads in a tile, its keys, warps and stages.
@@ -27,7 +28,6 @@ _TILES = {
 }
 _LONGEST_SPAN, _SHORTEST_SPAN = 8192, 256
 _ENOUGH_PROGRAMS = 8 * kernels.PROCESSORS
-_LEAST_ROWS_TO_PICK = 4 * kernels.PROCESSORS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,12 +73,13 @@ def forward(arrays: Arrays, options: Options, request: Request, *, fills: bool =
 def top_k(arrays: Arrays, options: tuple[Options, selection.Options], request: Request) -> Arrays:
     scoring, picking = options
 
-    def pick_keys(part: Arrays) -> jax.Array:
+    def pick(part: Arrays) -> Arrays:
         scores = forward(part, scoring, request, fills=False)["out"]
         given = {"scores": scores, "starts": part["starts"], "ends": part["ends"]}
-        return selection_kernel.forward(given, picking, request)["indices"]
+        return selection_kernel.forward(given, picking, request)
 
-    return definition.in_parts(pick_keys, arrays, picking.k, _LEAST_ROWS_TO_PICK, copies=1)
+    blank = definition.blank(arrays, picking)
+    return in_parts(pick, arrays, blank, arrays["key"].shape[1], ROWS_TO_FILL_A_GPU)
 
 
 def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
@@ -94,7 +95,7 @@ def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     if "d_key" in request.wanted and "indices" not in arrays:
         gradients["d_key"] = _key_gradient(reads, options, request)
     elif "d_key" in request.wanted:
-        _support.require_atomics(request)
+        _hardware.require_atomics(request)
         writes["d_key"] = jax.ShapeDtypeStruct(key.shape, jnp.float32)
     if writes:
         problem = _problem("query_gradient", arrays, options)
@@ -125,7 +126,7 @@ def _key_gradient(reads: Arrays, options: Options, request: Request) -> jax.Arra
 def _problem(function: str, arrays: Arrays, options: Options) -> Problem:
     query, keys = arrays["query"], arrays["key"].shape[1]
     _, length, heads, width = query.shape
-    _support.require_tensor_cores(query, options.precision)
+    _hardware.require_tensor_cores(query, options.precision)
     if width > WIDEST or heads > MOST_HEADS or max(length, keys) > 2**30:
         raise Unsupported(f"it takes at most {MOST_HEADS} heads of {WIDEST}, and 2**30 tokens")
     is_listed = "indices" in arrays

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cudnn_jax._primitive import apply
 from cudnn_jax._primitive import precision as precisions
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax.ops import _arguments as check
@@ -97,19 +96,8 @@ def sparse_attention_backward_jax(
     [0.5, 0.0, 0.5]
     """
     call = for_backward(_parse, query, key_value, indices, counts, **options)
-    given = call.checked_outputs(d_out, out, {"lse": saved})
-    if d_saved is not None:
-        lse = given["lse"]
-        given["d_lse"] = check.exactly("d_saved", d_saved, lse.shape, lse.dtype, "saved")
-    return SparseAttentionGradients(
-        **apply.backward(
-            ATTENTION,
-            {**call.inputs, **given},
-            call.options,
-            implementation=implementation,
-            wanted=("query", "key_value", "sinks"),
-        )
-    )
+    gradients = call.backward(d_out, out, {"lse": saved}, implementation, d_lse=d_saved)
+    return SparseAttentionGradients(**gradients)
 
 
 def sparse_attention_weights_forward_jax(

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax._primitive.precision import Frozen, wide_dtype
-from cudnn_jax.ops.dsa._lists import listed
+from cudnn_jax.ops._sparse import softmax
+from cudnn_jax.ops._sparse.lists import listed
 
 
 class Options(NamedTuple):
@@ -23,23 +24,18 @@ def is_used(arrays: Arrays) -> jax.Array:
 def forward(arrays: Arrays, options: Options) -> Arrays:
     keys, logits = _keys_and_logits(arrays, options)
     sinks = arrays.get("sinks", jnp.full(logits.shape[2], -jnp.inf)).astype(logits.dtype)
-    sinks = sinks[None, None]
-    peak = jax.lax.stop_gradient(jnp.maximum(logits.max(3, initial=-jnp.inf), sinks))
-    is_empty = peak == -jnp.inf
-    peak = jnp.where(is_empty, 0, peak)
-    weights = jnp.exp(logits - peak[..., None])
-    total = jnp.where(is_empty, 1, weights.sum(3) + jnp.exp(sinks - peak))
-    mixed = jnp.einsum(
-        "bthk,btkv->bthv",
-        weights.astype(keys.dtype),
-        keys[..., : options.value_dim],
-        precision=options.precision,
-        preferred_element_type=logits.dtype,
-    )
-    return {
-        "out": (mixed / total[..., None]).astype(keys.dtype),
-        "lse": jnp.where(is_empty, -jnp.inf, peak + jnp.log(total)),
-    }
+
+    def mix(weights: jax.Array) -> jax.Array:
+        return jnp.einsum(
+            "bthk,btkv->bthv",
+            weights.astype(keys.dtype),
+            keys[..., : options.value_dim],
+            precision=options.precision,
+            preferred_element_type=logits.dtype,
+        )
+
+    found = softmax.attend(logits, mix, sinks[None, None])
+    return found | {"out": found["out"].astype(keys.dtype)}
 
 
 def weights(arrays: Arrays, options: Options) -> Arrays:

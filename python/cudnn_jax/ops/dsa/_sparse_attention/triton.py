@@ -16,8 +16,7 @@ from cudnn_jax._primitive.precision import wide
 from cudnn_jax._primitive.sharding import vary_together
 from cudnn_jax._runtime import kernels
 from cudnn_jax._runtime.step import Unsupported
-from cudnn_jax.ops._grouped_gemm.launches import has_hopper
-from cudnn_jax.ops.dsa import _support
+from cudnn_jax.ops._hardware import has_hopper, require_atomics, require_tensor_cores
 from cudnn_jax.ops.dsa._sparse_attention import definition
 from cudnn_jax.ops.dsa._sparse_attention.definition import Options
 
@@ -120,7 +119,7 @@ def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     if "d_query" in request.wanted:
         totals["d_query"] = jax.lax.empty(arrays["query"].shape, arrays["query"].dtype)
     if "d_key_value" in request.wanted:
-        _support.require_atomics(request)
+        require_atomics(request)
         totals["d_key_value"] = jnp.zeros(arrays["key_value"].shape, jnp.float32)
     if not totals:
         return gradients
@@ -177,7 +176,7 @@ def _problem(kernel: str, arrays: Arrays, options: Options, channels: int = 0) -
     """A tile has at most those `channels`, up to a power of two; by default the key's."""
     query, keys, slots = arrays["query"], arrays["key_value"].shape[1], arrays["indices"].shape[2]
     batch, length, heads, width = query.shape
-    _support.require_tensor_cores(query, options.precision)
+    require_tensor_cores(query, options.precision)
     if batch * length > 2**30:
         raise Unsupported("it takes at most 2**30 queries")
     tile = _TILES[kernel]

@@ -1,6 +1,5 @@
 """The public function of top-k."""
 
-import dataclasses
 from typing import Any, Literal
 
 import jax
@@ -11,17 +10,10 @@ from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.sharding import explicit_sharding
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import Bound
+from cudnn_jax.ops._sparse.top_k.definition import Options, TopK
 from cudnn_jax.ops.dsa._top_k import op
-from cudnn_jax.ops.dsa._top_k.definition import Options
 
 TieBreak = Literal["first", "last"]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class TopK:
-    indices: jax.Array
-    values: jax.Array
 
 
 def top_k_forward_jax(

@@ -3,7 +3,7 @@
 import functools
 
 from cudnn_jax._primitive.declaration import Op, Pass
-from cudnn_jax.ops.dsa._top_k import definition, triton
+from cudnn_jax.ops._sparse.top_k import definition, triton
 
 
 @functools.cache

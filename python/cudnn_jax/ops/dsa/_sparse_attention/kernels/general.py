@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from cudnn_jax.ops._rounding_kernels import as_factor
-from cudnn_jax.ops.dsa import _tile_kernels as tiles
-from cudnn_jax.ops.dsa._softmax_kernels import HIDDEN, LN_2, LOG2_E, finite
+from cudnn_jax.ops._sparse.kernels import tiles
+from cudnn_jax.ops._sparse.kernels.softmax import HIDDEN, LN_2, LOG2_E, advance
 from cudnn_jax.ops.dsa._sparse_attention.kernels import lists
 
 
@@ -31,10 +31,7 @@ def attend(query, key_value, indices, lengths, sinks, out, lse, P: tl.constexpr)
             k_rest = tiles.factor(key_value, keys, is_used, T.channels, P.rest, P.width)
             products = tl.dot(q_rest, k_rest.T, products)
         logits = tl.where(is_used[None, :], products * (P.scale * LOG2_E), HIDDEN)
-        higher = tl.maximum(peak, tl.max(logits, 1))
-        weights = tl.exp2(logits - finite(higher)[:, None])
-        decay, peak = tl.exp2(peak - finite(higher)), higher
-        total = total * decay + tl.sum(weights, 1)
+        weights, decay, peak, total = advance(logits, peak, total)
         mixed = tl.dot(as_factor(weights, k.dtype), k, mixed * decay[:, None])
 
     inverse = tl.where(total == 0, 0.0, 1 / total)

@@ -1,11 +1,19 @@
 """Top-k in plain JAX."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TopK:
+    indices: jax.Array
+    values: jax.Array
 
 
 class Options(NamedTuple):

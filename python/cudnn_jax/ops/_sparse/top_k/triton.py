@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from cudnn_jax._primitive.declaration import Arrays, Request
 from cudnn_jax._runtime import kernels
 from cudnn_jax._runtime.step import Unsupported
-from cudnn_jax.ops.dsa._top_k.definition import Options
+from cudnn_jax.ops._sparse.top_k.definition import Options
 
 LARGEST_K = 4096
-_LEAST_CAPACITY = 2048
+_ROOMY_LIST, _SLOTS_FOR_EACH_PICK = 2048, 16
 _SLOTS_OF_A_WARP = 1024
-_TILE_OF_A_WARP = _SLOTS_OF_A_WARP // 8  # A list that was just cut has room for 7/16.
+_TILE_OF_A_WARP = _SLOTS_OF_A_WARP // 8  # A list that was just cut has room for as many.
 _WARPS_AT_ONCE = 32 * kernels.PROCESSORS
 
 
@@ -22,13 +22,14 @@ def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     rows, k = math.prod(lead), min(options.k, columns)
     if k > LARGEST_K or max(rows, columns) > 2**30:
         raise Unsupported(f"it picks at most {LARGEST_K}, in up to 2**30 rows and columns")
-    capacity = max(2 * kernels.power_of_two(k), _LEAST_CAPACITY)
+    roomy = min(_SLOTS_FOR_EACH_PICK * max(kernels.power_of_two(k), 16), _ROOMY_LIST)
+    capacity = max(2 * kernels.power_of_two(k), roomy)
     kept = k + capacity // 16
     capacity = min(capacity, kernels.power_of_two(columns))
     warps = kernels.blocks(capacity, _SLOTS_OF_A_WARP)
     programs = min(rows, _WARPS_AT_ONCE // warps)
     step = kernels.step(
-        "cudnn_jax.ops.dsa._top_k.kernels:pick",
+        "cudnn_jax.ops._sparse.top_k.kernels:pick",
         arrays,
         {
             "indices": jax.ShapeDtypeStruct((*lead, options.k), jnp.int32),
@@ -44,4 +45,4 @@ def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
         TILE=min(capacity, warps * _TILE_OF_A_WARP),
         MIRRORED=options.last_wins,
     )
-    return request.launch(step, arrays)
+    return {"indices": request.launch(step, arrays)["indices"]}

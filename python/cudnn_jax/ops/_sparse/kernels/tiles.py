@@ -1,4 +1,4 @@
-"""Tiles of gathered rows, for the family's Triton kernels."""
+"""Tiles of gathered rows."""
 
 import triton
 import triton.language as tl

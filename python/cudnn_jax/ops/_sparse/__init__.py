@@ -1,0 +1,1 @@
+"""What the two families of sparse attention share."""

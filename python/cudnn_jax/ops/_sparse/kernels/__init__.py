@@ -1,0 +1,1 @@
+"""Parts of their Triton kernels."""

@@ -1,0 +1,1 @@
+"""Picking the largest scores of each row."""

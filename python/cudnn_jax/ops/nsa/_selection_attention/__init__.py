@@ -1,0 +1,1 @@
+"""Attention in which each query sees a list of blocks of keys."""

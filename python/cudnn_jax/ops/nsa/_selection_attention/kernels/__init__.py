@@ -1,0 +1,1 @@
+"""The Triton kernels. Logits are in units of log(2)."""
