@@ -16,6 +16,7 @@ from benchmarks import (
     dsa,
     experts,
     flex,
+    gnn,
     harness,
     linear,
     memory_bound,
@@ -33,7 +34,7 @@ from cudnn_jax._runtime import native
 
 def all_rows() -> list[harness.Row]:
     families = attention, attention_options, serving, products, memory_bound, sparse, flex
-    return [row for family in (*families, experts, linear, dsa, nsa) for row in family.rows()]
+    return [row for family in (*families, experts, linear, dsa, nsa, gnn) for row in family.rows()]
 
 
 def _save(results: dict[str, Any], path: Path | None) -> None:

@@ -29,7 +29,7 @@ class Row:
     name: str
     description: str
     shapes: tuple[tuple[int, ...], ...]
-    """Of the differentiable bfloat16 inputs."""
+    """Of the differentiable inputs."""
     candidates: Mapping[str, Function]
     """Ours, then the peers, the most trusted first: the first that runs is the reference."""
     flops: float
@@ -64,6 +64,8 @@ class Row:
     """The place of an input that each call overwrites, and gives back."""
     rounds: int | None = None
     """In place of `ROUNDS`."""
+    dtype: str = "bfloat16"
+    measures_memory: bool = False
 
 
 def measure_limits() -> dict[str, float]:
@@ -76,7 +78,8 @@ def measure_limits() -> dict[str, float]:
 
 
 def measure(row: Row, limits: Mapping[str, float]) -> list[dict[str, Any]]:
-    *inputs, d_out = _random((*row.shapes, row.out_shape or row.shapes[0]))
+    shapes = *row.shapes, row.out_shape or row.shapes[0]
+    *inputs, d_out = (x.astype(row.dtype) for x in _random(shapes))
     for place in row.weights:
         inputs[place] *= math.prod(row.shapes[place][:-1]) ** -0.5
     for place, mean in row.means.items():
@@ -112,11 +115,21 @@ def measure(row: Row, limits: Mapping[str, float]) -> list[dict[str, Any]]:
                 "share_of_limit": round(floor / seconds[OURS], 3),
             }
         )
+        if row.measures_memory:
+            records[-1]["mebibytes"] = {name: round(_bytes(f) / 2**20) for name, f in calls.items()}
     if row.backward_bytes:
         forward, both = (record["microseconds"][OURS] * 1e-6 for record in records)
         floor = row.backward_bytes / limits["bytes"]
         records[1]["backward_share_of_limit"] = round(floor / (both - forward), 3)
     return records
+
+
+def _bytes(call: Any) -> int:
+    """That it needs beside its inputs."""
+    if not hasattr(call, "func"):
+        return pytorch.peak_bytes(call)
+    memory = call.func.memory_analysis()
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes
 
 
 def _is_short(calls: Mapping[str, Callable[[], Any]]) -> bool:
@@ -181,7 +194,10 @@ def _checked_calls(
         except Exception as error:  # Peers refuse in ways of their own.
             if name == OURS:
                 raise
-            missing, too_large = isinstance(error, ImportError), "RESOURCE_EXHAUSTED" in str(error)
+            missing = isinstance(error, ImportError)
+            too_large = any(
+                words in str(error) for words in ("RESOURCE_EXHAUSTED", "out of memory")
+            )
             notes[name] = (
                 "not installed" if missing else "out of memory" if too_large else "refused"
             )

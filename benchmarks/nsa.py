@@ -22,6 +22,8 @@ SHORT, LONG, WIDE = 8192, 65536, 192
 ROUNDS = 3
 """Of the long rows, whose peers take up to seconds."""
 _FIRST, _LAST = 1, 2
+_compress = functools.partial(nsa.compression_attention_forward_jax, ratio=RATIO)
+_pick = functools.partial(nsa.top_k_reduction_forward_jax, ratio=RATIO, implementation="triton")
 
 
 def _shapes(length: int, keys: int, width: int) -> tuple[tuple[int, ...], ...]:
@@ -177,10 +179,7 @@ def _compression(length: int, width: int = VALUE_WIDTH) -> Row:
     names: Any = (
         ("triton", "cudnn") if length == SHORT else ("cudnn", "triton")
     )  # The default first.
-    ours, other = (
-        functools.partial(nsa.compression_attention_forward_jax, implementation=name)
-        for name in names
-    )
+    ours, other = (functools.partial(_compress, implementation=name) for name in names)
     return _row(
         "compression",
         f"a key for each {RATIO}",
@@ -193,12 +192,12 @@ def _compression(length: int, width: int = VALUE_WIDTH) -> Row:
 
 def _top_k(length: int, width: int = VALUE_WIDTH) -> Row:
     def with_lse(query: jax.Array, key: jax.Array) -> list[jax.Array]:
-        _, lse = nsa.compression_attention_forward_jax(query, key, key, return_residual=True)
+        _, lse = _compress(query, key, key, return_residual=True)
         return [query, key, lse]
 
     # The two give their indices in different orders.
     candidates = {
-        OURS: lambda *x: nsa.top_k_reduction_forward_jax(*x, implementation="triton").sum(3),
+        OURS: lambda *x: _pick(*x).sum(3),
         PEER: lambda *x: _plain_top_k(*x).sum(3),
     }
     return Row(
@@ -247,8 +246,8 @@ def _mixed(branches: Callable[..., Any], query: Any, key: Any, value: Any) -> ja
 
 def _block(length: int, width: int = VALUE_WIDTH) -> Row:
     def ours(query: Any, key: Any, value: Any, *short: Any) -> Any:
-        coarse, lse = nsa.compression_attention_forward_jax(query, *short, return_residual=True)
-        blocks = nsa.top_k_reduction_forward_jax(query, short[0], lse, implementation="triton")
+        coarse, lse = _compress(query, *short, return_residual=True)
+        blocks = _pick(query, short[0], lse)
         return (
             coarse,
             nsa.selection_attention_forward_jax(query, key, value, blocks, implementation="triton"),

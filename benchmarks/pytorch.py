@@ -51,7 +51,7 @@ def as_call(
         return shared.transpose(1, 2).contiguous().transpose(1, 2) if heads_first else shared
 
     jax.block_until_ready((inputs, d_out, constants))
-    function = peer(**{name: torch.from_dlpack(x) for name, x in constants.items()})
+    function = peer(**jax.tree.map(torch.from_dlpack, constants))
     tensors = [tensor(x).requires_grad_(d_out is not None) for x in inputs]
     cotangent = None if d_out is None else tensor(d_out)
 
@@ -78,6 +78,15 @@ def _replayed(call: Callable[[], _Pending]) -> Callable[[], _Pending]:
         return results
 
     return replay
+
+
+def peak_bytes(call: Callable[[], _Pending]) -> int:
+    import torch
+
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call().block_until_ready()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def as_jax(result: Any) -> Any:

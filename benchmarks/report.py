@@ -20,9 +20,9 @@ _FAMILIES = {
     "Mixtures of experts": ("grouped/", "glu/", "moe/"),
     "Linear attention": ("kda/", "gdn/"),
     "DeepSeek sparse attention": ("dsa/",),
+    "Native sparse attention": ("nsa/",),
+    "Graphs": ("gnn/",),
 }
-UNMEASURED = ("dsa/v3.2-64k", "dsa/v4-64k")
-"""These rows have no committed results."""
 _CANDIDATES = (
     OURS,
     training.IMPORTED,
@@ -46,8 +46,6 @@ M x K x N. Times are in microseconds unless said.
 {models}
 
 {tables}
-
-Not measured yet: {unmeasured}.
 
 ## Lowering
 
@@ -132,7 +130,20 @@ The host limits its short calls, so it is also replayed as a CUDA graph. These r
 For DeepSeek's indexer and attention, plain JAX takes 256 queries at a time, under `jax.checkpoint`;
 no other number was tried. Its top-k is `jax.lax.top_k`, and both candidates also sum their indices.
 Every list is full, with one random key from each of equal stretches. `dsa/indexer*` hides no key.
-These rows ran with `--xla_gpu_autotune_level=3`.
+
+For native sparse attention, plain JAX likewise takes 256 to 4,096 queries at a time, and these
+numbers were not tuned either. Its selection gathers blocks, or masks dense logits. A list holds the
+four blocks that always win, and random others, which is our worst case; in `nsa/selection-alike`
+neighbours mostly agree. FLA is `parallel_nsa` with given blocks, tuned at 8k tokens as above. The
+block compresses by the mean, and its branches share their keys.
+
+The graphs are random. With power-law degrees, a node is the number of nodes times the cube of a
+uniform number, at either end. All candidates get their edges sorted beforehand, and PyG's layers
+have no projections. Memory is what a call needs beside its inputs, results included. The limit
+counts one read of a row for each edge, so caching can beat it. `gnn/basis` mixes 16 types into 4.
+
+These three families ran with `--xla_gpu_autotune_level=3`. Their rows of 64k tokens in `nsa/`, and
+those of ogbn-products' size, have 3 rounds.
 
 A model's step has float32 weights, bfloat16 activations, AdamW, no dropout and no remat. Its loss
 and the norm of its gradient must be within 5% of stock Flax's. The candidates share one state, and
@@ -165,6 +176,8 @@ def _table(records: list[dict[str, Any]]) -> str:
     lines.append(["---"] * 2 + ["--:"] * (len(peers) + 3) + ["---"] * len(further))
     for record in records:
         cells = {name: f"{time:,.0f}" for name, time in record["microseconds"].items()}
+        for name, size in record.get("mebibytes", {}).items():
+            cells[name] += f" in {size:,} MiB"
         for name, note in record["notes"].items():
             cells[name] = f"{cells[name]} ({note})" if name in cells else note
         speedup = record["speedup"]
@@ -260,7 +273,6 @@ def render(results: dict[str, Any]) -> str:
         jax=results["jax"],
         models=_models_section(results["models"]),
         tables=tables(results["records"]),
-        unmeasured=", ".join(f"`{name}`" for name in UNMEASURED),
         planning=planning_table(results["planning"]),
         rounds=ROUNDS,
         model_rounds=training.ROUNDS,

@@ -45,9 +45,11 @@ class NativeSparseAttention(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         query, (key, value) = self.query(x), self.compressed(x)
-        coarse, lse = nsa.compression_attention_forward_jax(query, key, value, return_residual=True)
+        coarse, lse = nsa.compression_attention_forward_jax(
+            query, key, value, ratio=RATIO, return_residual=True
+        )
         blocks = nsa.top_k_reduction_forward_jax(
-            query, key, lse, PICKED, block_size=BLOCK, last_blocks=1
+            query, key, lse, PICKED, ratio=RATIO, block_size=BLOCK, last_blocks=1
         )
         key, value = self.selected(x)
         fine = nsa.selection_attention_forward_jax(query, key, value, blocks, block_size=BLOCK)

@@ -12,7 +12,15 @@ import pytest
 import safetensors.numpy
 from huggingface_hub import snapshot_download
 
-from examples import generate_gpt2, train_dsa, train_experts, train_llama, train_nsa, train_resnet
+from examples import (
+    generate_gpt2,
+    train_dsa,
+    train_experts,
+    train_gat,
+    train_llama,
+    train_nsa,
+    train_resnet,
+)
 from tests.support import machine
 from tests.support.compare import assert_same, normal
 
@@ -103,6 +111,10 @@ def test_sparse_attention_learns_a_text_and_its_indexer_follows(monkeypatch):
 def test_native_sparse_attention_learns_a_text():
     text = b"pack my box with five dozen liquor jugs. " * 20
     assert train_nsa.train(text, 40, 4, 64, "bfloat16" if machine.HAS_GPU else "float32")[-1] < 0.2
+
+
+def test_gat_tells_the_sides_of_a_club():
+    assert train_gat.train(50) >= 0.9
 
 
 def test_resnet_reads_digits():

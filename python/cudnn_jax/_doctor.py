@@ -94,13 +94,36 @@ def _nsa_probes() -> dict[str, Probe]:
     nsa, blocks = ops.nsa, np.arange(32 * 2).reshape(1, 32, 1, 2) % 3
     whole, short = ([(1, 32, 4, 64), (1, keys, 1, 64), (1, keys, 1, 64)] for keys in (32, 8))
     picking: Any = {"lse": np.zeros((1, 32, 4), np.float32), "k": 5, "block_size": 4}
+    compress = functools.partial(nsa.compression_attention_forward_jax, ratio=4)
     return {
-        "compression_attention": Probe(nsa.compression_attention_forward_jax, short),
-        "top_k_reduction": _own(nsa.top_k_reduction_forward_jax, short[:2], False, **picking),
+        "compression_attention": Probe(compress, short),
+        "top_k_reduction": _own(
+            nsa.top_k_reduction_forward_jax, short[:2], False, ratio=4, **picking
+        ),
         "selection_attention": _own(
             nsa.selection_attention_forward_jax, whole, block_indices=blocks, block_size=16
         ),
         "sliding_window_attention": Probe(nsa.sliding_window_attention_forward_jax, whole),
+    }
+
+
+def _gnn_probes() -> dict[str, Probe]:
+    def on_a_graph(function: Any, shapes: Any, **options: Any) -> Probe:
+        def call(*inputs: Any, **more: Any) -> jax.Array:
+            graph = ops.gnn.CscGraph.from_edges(edges % 7, edges % 5, 8)
+            return function(graph, *inputs, **options, **more)
+
+        return _own(call, shapes)
+
+    gnn, edges, nodes, head = ops.gnn, np.arange(30), (8, 2, 16), (2, 16)
+    return {
+        "agg_simple": on_a_graph(gnn.agg_simple_forward_jax, [(8, 32)]),
+        "agg_hg_basis_post": on_a_graph(
+            gnn.agg_hg_basis_post_forward_jax, [(8, 32)], edge_types=edges % 2, num_edge_types=2
+        ),
+        "mha_gat": on_a_graph(gnn.mha_gat_forward_jax, [nodes, head, head]),
+        "mha_gat_v2": on_a_graph(gnn.mha_gat_v2_forward_jax, [nodes, head]),
+        "mha_simple": on_a_graph(gnn.mha_simple_forward_jax, [nodes] * 3),
     }
 
 
@@ -186,6 +209,7 @@ PROBES = {
     **_delta_rule_probes("gated_delta_net", ()),
     **_dsa_probes(),
     **_nsa_probes(),
+    **_gnn_probes(),
 }
 _TOLERANCE = 2 * float(jnp.finfo(jnp.bfloat16).eps)
 

@@ -33,6 +33,37 @@ def configuration(number):
         yield
 
 
+@contextlib.contextmanager
+def accesses_outside():
+    """For each load and store of an emulated kernel, how many of its addresses are in no buffer."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    from cudnn_jax._runtime import interpreter
+
+    strays, buffers, run = [], [], interpreter.run
+
+    def noting_buffers(step, arrays):
+        buffers[:] = map(np.lib.array_utils.byte_bounds, arrays.values())
+        run(step, arrays)
+
+    def checked(name, mask_place):
+        access = getattr(InterpreterBuilder, name)
+
+        def check(builder, *arguments):
+            at = arguments[0].data[arguments[mask_place].data]
+            strays.append((~np.any([(a <= at) & (at < b) for a, b in buffers], 0)).sum())
+            return access(builder, *arguments)
+
+        return mock.patch.object(InterpreterBuilder, name, check)
+
+    with (
+        mock.patch.object(interpreter, "run", noting_buffers),
+        checked("create_masked_load", 1),
+        checked("create_masked_store", 2),
+    ):
+        yield strays
+
+
 def with_gradients(function, inputs):
     """The cotangents are exact in every dtype."""
 

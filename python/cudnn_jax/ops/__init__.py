@@ -1,6 +1,6 @@
 """The ops, named `<op>_<forward|backward>_jax`."""
 
-from cudnn_jax.ops import _graph_nodes, dsa, nsa
+from cudnn_jax.ops import _graph_nodes, dsa, gnn, nsa
 from cudnn_jax.ops._block_sparse_attention import (
     block_sparse_attention_backward_jax,
     block_sparse_attention_forward_jax,
@@ -101,6 +101,7 @@ __all__ = [
     "gated_delta_net_update_forward_jax",
     "gemm_glu_backward_jax",
     "gemm_glu_forward_jax",
+    "gnn",
     "group_norm_backward_jax",
     "group_norm_forward_jax",
     "grouped_gemm_backward_jax",

@@ -73,6 +73,13 @@ def test_decoding_gives_what_prefilling_does_so_no_query_sees_its_future():
         assert_same(step(cache, query_offset=t), whole[:, t : t + 1])
 
 
+def test_strict_promotion_with_64_bits():
+    inputs = make_inputs(1, 6, 6, 2, 1, 8, 8)
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
+        strict = jax.jit(functools.partial(block, implementation="xla"))(inputs)
+    assert_same(strict, block(inputs, "xla"))
+
+
 MESHES = [
     (P(None, "x", "y"), 1, AxisType.Explicit),
     (P("x", None, "y"), 2, AxisType.Explicit),

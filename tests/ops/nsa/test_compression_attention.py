@@ -8,7 +8,6 @@ import cudnn_jax
 from cudnn_jax.ops import nsa
 from cudnn_jax.ops.nsa._compression_attention import op
 from tests.support import machine
-from tests.support.compare import assert_same
 from tests.support.nsa import AttentionSuite, assert_attends, make_inputs, mask
 from tests.support.own_kernels import with_gradients
 from tests.support.sequences import segment_ids
@@ -20,9 +19,9 @@ LONG = segment_ids([(0, 601), (1, 15), (-1, 7), (2, 377)])
 
 CASES = [
     ((2, 26, 8, 4, 2, 24, 8), 3, "bfloat16", {"segment_ids": PACKED, "scale": -0.3}),
-    ((2, 22, 7, 6, 2, 16, 8), 4, "float16", {}),
-    ((2, 5, 30, 2, 1, 8, 8), 4, "float32", {"query_offset": np.array([100, -2])}),
     ((1, 1024, 64, 16, 2, 192, 128), 16, "bfloat16", {}),
+    ((2, 5, 30, 2, 1, 8, 8), 4, "float32", {"query_offset": np.array([100, -2])}),
+    ((2, 22, 7, 6, 2, 16, 8), 4, "float16", {}),
     ((2, 1023, 31, 16, 1, 128, 128), 32, "bfloat16", {}),
     ((1, 1000, 62, 8, 2, 128, 128), 16, "float16", {"segment_ids": LONG}),
     ((1, 9, 1, 2, 2, 64, 64), 8, "bfloat16", {}),
@@ -44,15 +43,12 @@ def test_values_and_gradients(sizes, ratio, dtype, options):
     assert_attends(attend, inputs, seen, implementations, ratio=ratio, **options)
 
 
-def test_the_ratio_follows_from_the_lengths():
-    inputs = make_inputs(1, 12, 3, 2, 1, 8, 8)
-    assert_same(attend(**inputs, implementation="xla"), attend(**inputs, ratio=4))
-
-
 @pytest.mark.parametrize(("width", "expected"), [(128, "triton"), (192, "cudnn")])
 def test_wide_heads_run_on_cudnn(width, expected):
     inputs = make_inputs(1, 8, 2, 2, 1, width, 128)
-    choices = cudnn_jax.explain(functools.partial(with_gradients, lambda x: attend(**x)), inputs)
+    choices = cudnn_jax.explain(
+        functools.partial(with_gradients, lambda x: attend(**x, ratio=4)), inputs
+    )
     assert [choice.implementation for choice in choices] == [expected] * 2
 
 
@@ -67,8 +63,8 @@ def test_empty_arrays_and_a_sequence_shorter_than_the_ratio(sizes):
 @pytest.mark.parametrize(
     ("keys", "options", "error", "words"),
     [
-        (5, {}, ValueError, "ratio must be given"),
-        (3, {"query_offset": 0}, ValueError, "ratio must be given"),
+        (3, {}, TypeError, "'ratio'"),
+        (3, {"ratio": 2**31 - 1}, ValueError, "ratio must be at most 2**30"),
         (2, {"ratio": 4}, ValueError, "key must have T // ratio = 3 rows or more, got 2"),
         (4, {"ratio": 4, "segment_ids": np.ones((1, 12), int)}, ValueError, "= 3 rows, got 4"),
         (3, {"ratio": 4, "query_offset": 0}, cudnn_jax.UnsupportedError, "no query_offset"),
@@ -84,4 +80,4 @@ class TestCompressionAttention(AttentionSuite):
     functions = attend, nsa.compression_attention_backward_jax
 
     def options(self, inputs):
-        return {"scale": 0.25}
+        return {"ratio": 2, "scale": 0.25}

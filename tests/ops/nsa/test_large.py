@@ -20,7 +20,13 @@ def select(query, key, value):
 
 
 def score(query, key):
-    options = {"k": 5, "block_size": 8, "return_values": True, "implementation": "triton"}
+    options = {
+        "k": 5,
+        "ratio": 4,
+        "block_size": 8,
+        "return_values": True,
+        "implementation": "triton",
+    }
     found = nsa.top_k_reduction_forward_jax(query, key, jnp.zeros(query.shape[:3]), **options)
     return (
         jnp.where(jnp.isfinite(found.values), found.values, 0)
@@ -30,7 +36,9 @@ def score(query, key):
 
 
 def compress(implementation):
-    return functools.partial(nsa.compression_attention_forward_jax, implementation=implementation)
+    return functools.partial(
+        nsa.compression_attention_forward_jax, ratio=4, implementation=implementation
+    )
 
 
 @pytest.mark.parametrize(

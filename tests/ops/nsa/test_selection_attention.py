@@ -83,6 +83,21 @@ def test_nan_in_a_listed_key_shows_and_large_logits_do_not_overflow():
     assert_same(ours[0, 1], plain[0, 1])
 
 
+def test_nan_reaches_neither_padding_nor_the_keys_of_another_sequence():
+    inputs, ids = make_inputs(1, 8, 8, 2, 1, 8, 8), segment_ids([(0, 3), (1, 4), (-1, 1)])
+    options = {
+        "block_indices": np.zeros((1, 8, 1, 1), int),
+        "block_size": 2**30,
+        "segment_ids": ids,
+    }
+    out, pull_back = jax.vjp(lambda x: attend(**x, **options), inputs)
+    (gradients,) = pull_back(out.at[0, 1].set(jnp.nan))
+    assert all(jnp.isfinite(x[0, 3:]).all() for x in gradients.values())
+    inputs = {name: x.at[0, 1].set(jnp.nan) for name, x in inputs.items()}
+    out, gradients = with_gradients(lambda x: attend(**x, **options), inputs)
+    assert not any(x[0, 7].any() for x in (out, *gradients.values()))
+
+
 @pytest.mark.parametrize("name", ["query", "key", "value"])
 def test_one_gradient_alone(name):
     inputs = make_inputs(1, 6, 6, 2, 1, 8, 8)

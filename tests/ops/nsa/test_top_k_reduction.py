@@ -112,9 +112,17 @@ def test_a_sequence_shorter_than_a_block_selects_that_block(length, keys):
     np.testing.assert_array_equal(found, np.tile([0, -1, -1, -1], (1, length, 1, 1)))
 
 
+def test_export_with_a_symbolic_length():
+    shapes = "1, 2 * t, 2, 8", "1, t, 1, 8", "1, 2 * t, 2"
+    inputs = tuple(operands((1, 12, 6, 2, 1, 8), ratio=2).values())
+    run = jax.jit(functools.partial(pick, k=5, ratio=2, block_size=2, implementation="xla"))
+    exported = jax.export.export(run)(*jax.export.symbolic_args_specs(inputs, shapes))
+    np.testing.assert_array_equal(exported.call(*inputs), run(*inputs))
+
+
 def test_vmap_and_no_gradient():
-    inputs = operands((2, 8, 8, 2, 1, 8))
-    run = functools.partial(pick, k=2, block_size=1, last_blocks=0, return_values=True)
+    inputs = operands((2, 8, 8, 2, 1, 8), ratio=1)
+    run = functools.partial(pick, k=2, ratio=1, block_size=1, last_blocks=0, return_values=True)
     lanes = jax.vmap(run)(**{name: x[:, None] for name, x in inputs.items()})
     np.testing.assert_array_equal(lanes.indices[:, 0], run(**inputs).indices)
     gradients = jax.grad(lambda x: run(**x).values[:, -1, :, 1].sum())(inputs)
@@ -132,9 +140,9 @@ def test_vmap_and_no_gradient():
 )
 def test_bad_arguments(changes, error, words):
     with pytest.raises(error, match=re.escape(words)):
-        pick(**operands((1, 8, 2, 2, 1, 8)) | changes)
+        pick(**operands((1, 8, 2, 2, 1, 8), ratio=4) | changes, ratio=4)
 
 
 def test_kernels_compile(monkeypatch):
     monkeypatch.setattr(triton, "_STAGES", 1)
-    own_kernels.assert_compiles(lambda x: pick(**x), operands((1, 8, 2, 2, 1, 8)))
+    own_kernels.assert_compiles(lambda x: pick(**x, ratio=4), operands((1, 8, 2, 2, 1, 8), ratio=4))

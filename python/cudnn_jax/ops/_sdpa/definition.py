@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._primitive.precision import wide_dtype
 from cudnn_jax.ops._sdpa import dropout, fp8, positions, scores, sinks
 from cudnn_jax.ops._sdpa.options import Options, hides
 from cudnn_jax.ops._sdpa.positions import keep
@@ -118,7 +119,7 @@ def _mix_queries(
 
 def _contract(formula: str, a: jax.Array, b: jax.Array, options: Options) -> jax.Array:
     """Multiplies in the dtype of `b`, and sums in at least float32."""
-    wide = jnp.promote_types(b.dtype, jnp.float32)
+    wide = wide_dtype(b)
     return jnp.einsum(
         formula, a.astype(b.dtype), b, precision=options.precision, preferred_element_type=wide
     )

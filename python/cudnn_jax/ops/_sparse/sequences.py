@@ -47,6 +47,13 @@ class Sequences(NamedTuple):
         return jnp.where(self.positions < 0, 0, ends)
 
 
+def tokens(name: str, given: Any) -> int:
+    """A number of them, to which a position can be added in int32."""
+    if (count := check.integer(name, given, 1)) > 2**30:
+        raise ValueError(f"{name} must be at most 2**30, got {count}")
+    return count
+
+
 def parse(
     shape: tuple[int, ...], query_offset: Any, segment_ids: Any, padding_segment_id: Any
 ) -> Sequences:

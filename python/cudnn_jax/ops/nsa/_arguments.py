@@ -6,7 +6,7 @@ import jax
 
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._sdpa.arguments import check_heads
-from cudnn_jax.ops._sparse.sequences import Sequences
+from cudnn_jax.ops._sparse.sequences import Sequences, tokens
 
 
 def heads(query: Any, key: Any, value: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -22,16 +22,7 @@ def scale(given: Any, query: jax.Array) -> float:
 
 
 def ratio(given: Any, queries: Sequences, keys: int) -> int:
-    """The tokens that a compressed key stands for. A wrong guess could show a query its future."""
-    length = queries.shape[1]
-    if given is None:
-        if queries.offsets is not None or not keys or not length or length % keys:
-            raise ValueError(
-                "ratio must be given, unless there is no query_offset and the "
-                f"{length} tokens are a multiple of the {keys} keys"
-            )
-        return length // keys
-    found = check.integer("ratio", given, 1)
-    if queries.offsets is None and keys < length // found:
-        raise ValueError(f"key must have T // ratio = {length // found} rows or more, got {keys}")
+    found = tokens("ratio", given)
+    if queries.offsets is None and keys < (needed := queries.shape[1] // found):
+        raise ValueError(f"key must have T // ratio = {needed} rows or more, got {keys}")
     return found

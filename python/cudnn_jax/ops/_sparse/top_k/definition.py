@@ -30,11 +30,11 @@ def forward(arrays: Arrays, options: Options) -> Arrays:
         counts &= columns >= arrays["starts"][..., None]
     if "ends" in arrays:
         counts &= columns < arrays["ends"][..., None]
-    ranks = _ranks(scores)
-    lowest = jnp.iinfo(ranks.dtype).min
-    ranks = jnp.where(counts, ranks, lowest)
+    order = ranks(scores)
+    lowest = jnp.iinfo(order.dtype).min
+    order = jnp.where(counts, order, lowest)
     best, picked = jax.lax.top_k(
-        jnp.flip(ranks, -1) if options.last_wins else ranks, jax.core.min_dim(options.k, width)
+        jnp.flip(order, -1) if options.last_wins else order, jax.core.min_dim(options.k, width)
     )
     picked = width - 1 - picked if options.last_wins else picked
     picked = jnp.sort(jnp.where(best == lowest, width, picked))
@@ -42,7 +42,7 @@ def forward(arrays: Arrays, options: Options) -> Arrays:
     return {"indices": jnp.pad(jnp.where(picked == width, -1, picked), pads, constant_values=-1)}
 
 
-def _ranks(x: jax.Array) -> jax.Array:
+def ranks(x: jax.Array) -> jax.Array:
     """Integers in the order of the floats, with every NaN at the top."""
     bits = jax.lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
     top = jnp.iinfo(bits.dtype).max

@@ -153,7 +153,7 @@ def _parse(
     check.exactly("weights", weights, query.shape[:3], weights.dtype, "query's [B, T, H]")
     indices = None if indices is None else _arguments.lists(indices, query)
 
-    ratio = check.integer("ratio", ratio, 1)
+    ratio = sequences.tokens("ratio", ratio)
     queries = sequences.parse(query.shape[:2], query_offset, segment_ids, padding_segment_id)
     starts, ends = queries.earlier_keys(key.shape[1], ratio)
     if queries.positions is not None:

@@ -21,7 +21,7 @@ def compression_attention_forward_jax(
     key: ArrayLike,
     value: ArrayLike,
     *,
-    ratio: int | None = None,
+    ratio: int,
     scale: float | None = None,
     query_offset: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
@@ -39,7 +39,7 @@ def compression_attention_forward_jax(
     see none, and give zeros.
 
     >>> query, key = jnp.zeros((1, 4, 1, 1)), jnp.array([2.0, 4.0]).reshape(1, 2, 1, 1)
-    >>> ops.nsa.compression_attention_forward_jax(query, key, key).ravel().tolist()
+    >>> ops.nsa.compression_attention_forward_jax(query, key, key, ratio=2).ravel().tolist()
     [0.0, 2.0, 2.0, 3.0]
 
     Args:
@@ -47,7 +47,7 @@ def compression_attention_forward_jax(
       key: `[B, S, K, D]`, where K divides N. With `segment_ids`, `S` is `T // ratio`, and a
         sequence that begins at token `t` has its keys from `t // ratio` on.
       value: `[B, S, K, V]`.
-      ratio: by default `T / S`, if that is whole and there is no `query_offset`.
+      ratio: it has no default, since a wrong guess from the shapes could show a query its future.
       return_residual: also return the log-sum-exp, which `top_k_reduction_forward_jax` takes.
       implementation: "cudnn", "triton" or "xla" gives that one or raises `UnsupportedError`.
         cuDNN takes neither `query_offset` nor `segment_ids`.
@@ -86,8 +86,10 @@ def compression_attention_backward_jax(
     It takes that function's options. `d_saved` is the cotangent of the log-sum-exp.
 
     >>> inputs = jnp.zeros((1, 4, 1, 1)), jnp.ones((1, 2, 1, 1)), jnp.ones((1, 2, 1, 1))
-    >>> out, lse = ops.nsa.compression_attention_forward_jax(*inputs, return_residual=True)
-    >>> ops.nsa.compression_attention_backward_jax(out, out, lse, *inputs).value.ravel().tolist()
+    >>> attend = ops.nsa.compression_attention_forward_jax
+    >>> out, lse = attend(*inputs, ratio=2, return_residual=True)
+    >>> gradients = ops.nsa.compression_attention_backward_jax(out, out, lse, *inputs, ratio=2)
+    >>> gradients.value.ravel().tolist()
     [2.5, 0.5]
     """
     call = for_backward(_parse, query, key, value, **options)
@@ -100,7 +102,7 @@ def _parse(
     key: Any,
     value: Any,
     *,
-    ratio: Any = None,
+    ratio: Any,
     scale: Any = None,
     query_offset: Any = None,
     segment_ids: Any = None,

@@ -147,9 +147,8 @@ def _parse(
     if not check.flag("is_causal", is_causal):
         ends = queries.last_keys(key.shape[1])
     inputs = {"query": query, "key": key, "value": value, "indices": indices, "counts": counts}
-    options = Options(
-        check.integer("block_size", block_size, 1),
-        _arguments.scale(scale, query),
-        precisions.freeze(precision),
-    )
+    block_size = check.integer("block_size", block_size, 1)
+    if isinstance(keys := key.shape[1], int):  # A longer block holds no more keys.
+        block_size = min(block_size, keys + 64 - keys % 64)
+    options = Options(block_size, _arguments.scale(scale, query), precisions.freeze(precision))
     return Bound(SELECTION, inputs | {"starts": starts, "ends": ends}, options)

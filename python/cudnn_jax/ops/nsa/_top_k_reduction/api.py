@@ -24,10 +24,10 @@ def top_k_reduction_forward_jax(
     lse: ArrayLike,
     k: int = 16,
     *,
+    ratio: int,
     block_size: int = 64,
     first_blocks: int = 1,
     last_blocks: int = 2,
-    ratio: int | None = None,
     scale: float | None = None,
     query_offset: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
@@ -47,7 +47,7 @@ def top_k_reduction_forward_jax(
 
     >>> query, lse = jnp.ones((1, 5, 1, 1)), jnp.zeros((1, 5, 1))
     >>> key = jnp.array([0.0, 1.0, 3.0, 2.0, 0.0]).reshape(1, 5, 1, 1)
-    >>> options = {"block_size": 1, "last_blocks": 1}
+    >>> options = {"ratio": 1, "block_size": 1, "last_blocks": 1}
     >>> ops.nsa.top_k_reduction_forward_jax(query, key, lse, 3, **options)[0, :, 0].tolist()
     [[0, -1, -1], [0, 1, -1], [0, 1, 2], [0, 2, 3], [0, 2, 4]]
 
@@ -72,7 +72,7 @@ def top_k_reduction_forward_jax(
     keys, key_heads = key.shape[1:3]
     options = Options(
         check.integer("k", k, 1),
-        check.integer("block_size", block_size, 1),
+        sequences.tokens("block_size", block_size),
         check.integer("first_blocks", first_blocks, 0),
         check.integer("last_blocks", last_blocks, 0),
         _arguments.ratio(ratio, queries, keys),
@@ -81,7 +81,7 @@ def top_k_reduction_forward_jax(
     )
     _check_sizes(options)
     if queries.positions is None:
-        lengths = queries.earlier_keys(min((keys + 1) * options.ratio, 2**30) - 1)[1]
+        lengths = queries.earlier_keys(jax.core.min_dim((keys + 1) * options.ratio, 2**30) - 1)[1]
     else:
         lengths = queries.positions + 1
     inputs = {

@@ -73,7 +73,10 @@ def _scores(arrays: Arrays, options: Options) -> jax.Array:
     )
     weights = jnp.exp(options.scale * products - lse[..., None]).sum(3)
     weights = jnp.pad(weights, [(0, 0)] * 3 + [(0, blocks * size - weights.shape[3])])
-    keys = arrays["starts"][..., None, None] + jnp.arange(blocks * size)[None, None, None]
+    keys = (
+        arrays["starts"][..., None, None]
+        + jnp.arange(blocks * size, dtype=jnp.int32)[None, None, None]
+    )
     own = jnp.take_along_axis(weights, keys, 3, mode="clip")
     scores = own.reshape(*own.shape[:3], blocks, size).sum(4)
     block = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 3)

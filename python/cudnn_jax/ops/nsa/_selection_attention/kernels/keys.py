@@ -71,9 +71,10 @@ def key_gradients(
         spills = _piece(pieces, begin - 1, P) == piece
         if d_key is not None:
             for part in tl.static_range(len(d_k)):
-                left = part * P.parts[0]
-                _put(d_key, key_spills, spills, piece, left, P.scale * d_k[part], P.width, P)
+                sums = tl.where(exists[:, None], P.scale * d_k[part], 0.0)
+                _put(d_key, key_spills, spills, piece, part * P.parts[0], sums, P.width, P)
         if d_value is not None:
+            d_v = tl.where(exists[:, None], d_v, 0.0)
             _put(d_value, value_spills, spills, piece, 0, d_v, P.value_width, P)
         begin += count
         piece = tl.where(begin % P.chunk > 0, _piece(pieces, begin, P), _none(P))

@@ -47,8 +47,8 @@ def attend(query, key, value, ends, visits, counts, out, lse, P: tl.constexpr):
         logits = tl.where(is_seen, groups.products(q, k) * (P.scale * LOG2_E), HIDDEN)
         weights, decay, peak, total = advance(logits, peak, total)
         mixed = tl.dot(as_factor(weights, v.dtype), v, mixed * decay[:, None])
-    inverse = tl.where(total == 0, 0.0, 1 / total)
-    tiles.store(out, own, is_own, 0, mixed * inverse[:, None], P.value_width)
+    mixed = tl.where(total[:, None] == 0, 0.0, mixed * (1 / total)[:, None])
+    tiles.store(out, own, is_own, 0, mixed, P.value_width)
     tl.store(lse + own, LN_2 * (peak + tl.log2(total)), is_own)
 
 
@@ -69,7 +69,8 @@ def query_gradient(
         d_logits = tl.exp2(logits) * (tl.dot(d_o, v.T) - delta)
         d_q = groups.add_mixed(d_q, as_factor(d_logits, v.dtype), k)
     for part in tl.static_range(len(d_q)):
-        tiles.store(d_query, own, is_own, part * P.parts[0], P.scale * d_q[part], P.width)
+        sums = tl.where(sees[:, None], P.scale * d_q[part], 0.0)
+        tiles.store(d_query, own, is_own, part * P.parts[0], sums, P.width)
 
 
 @triton.jit

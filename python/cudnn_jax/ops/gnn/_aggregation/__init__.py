@@ -1,0 +1,1 @@
+"""The sum, mean, maximum or minimum over the edges into each node."""

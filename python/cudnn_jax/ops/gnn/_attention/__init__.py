@@ -1,0 +1,1 @@
+"""Three attentions over the edges into each node. They differ in their logits."""

@@ -1,0 +1,89 @@
+"""What each edge is attached to: a node, a type, or a row of features."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from cudnn_jax._primitive.declaration import Arrays
+
+DIMS = {
+    "offsets": "i",
+    "sources": "e",
+    "destinations": "e",
+    "edge_rows": "e",
+    "reverse_offsets": "j",
+    "reverse_order": "e",
+    "reverse_destinations": "e",
+}
+"""Of a graph's arrays, as an op's inputs."""
+
+
+class Ends(NamedTuple):
+    ids: jax.Array
+    """For each position. One out of range belongs to no group."""
+    size: int
+    offsets: jax.Array | None = None
+    """Of each id's group in `order`. None for rows, of which each has one edge."""
+    order: jax.Array | None = None
+    """The positions, sorted by id. None if they are so already."""
+
+    @classmethod
+    def of(cls, ids: jax.Array, size: int) -> "Ends":
+        return cls(ids, size, *grouped(ids, size))
+
+    @property
+    def degrees(self) -> jax.Array:
+        assert self.offsets is not None
+        return jnp.diff(self.offsets)
+
+
+def grouped(ids: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """The offsets of the groups, and the stable order that puts ids out of range last."""
+    keys = jnp.where((ids >= 0) & (ids < size), ids, size)
+    keys, order = jax.lax.sort_key_val(keys, jnp.arange(len(ids), dtype=jnp.int32))
+    offsets = jnp.searchsorted(keys, jnp.arange(size + 1, dtype=jnp.int32), method="scan_unrolled")
+    return offsets.astype(jnp.int32), order
+
+
+def take(x: jax.Array, ids: jax.Array, fill: float = 0) -> jax.Array:
+    """`x[ids]`, with `fill` for an id out of range."""
+    if not x.shape[0]:
+        return jnp.full(ids.shape + x.shape[1:], fill, x.dtype)
+    return x.at[ids].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+
+
+@functools.partial(jax.jit, static_argnames=("sources", "destinations"))
+def from_edges(
+    senders: jax.Array,
+    receivers: jax.Array,
+    mask: ArrayLike = 1,
+    *,
+    sources: int,
+    destinations: int,
+) -> Arrays:
+    is_real = (senders >= 0) & (senders < sources) & jnp.asarray(mask, bool)
+    offsets, rows = grouped(jnp.where(is_real, receivers, -1), destinations)
+    return from_lists(offsets, senders[rows], rows, count=sources)
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def from_lists(
+    offsets: jax.Array, sources: jax.Array, rows: jax.Array | None = None, *, count: int
+) -> Arrays:
+    """A graph's arrays. Padding has the source -1, and a destination past the last."""
+    offsets = jax.lax.cummax(offsets.clip(0, len(sources)).at[0].set(0))
+    ending = jnp.zeros(len(sources) + 1, jnp.int32).at[offsets[1:]].add(1)
+    destinations = jnp.cumsum(ending[:-1], dtype=jnp.int32)
+    sources = jnp.where(destinations < len(offsets) - 1, sources, -1)
+    reverse_offsets, reverse_order = grouped(sources, count)
+    return ({} if rows is None else {"edge_rows": rows}) | {
+        "offsets": offsets,
+        "sources": sources,
+        "destinations": destinations,
+        "reverse_offsets": reverse_offsets,
+        "reverse_order": reverse_order,
+        "reverse_destinations": destinations[reverse_order],
+    }
