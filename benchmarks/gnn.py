@@ -171,7 +171,7 @@ def _row(op: str, size: Size, degrees: str, shapes: Any, candidates: Any, **more
         _Constants(size, degrees),
         moved_bytes=moved,
         backward_bytes=moved,
-        rounds=3 if size == PRODUCTS else None,
+        rounds=3 if size == PRODUCTS or (op, degrees) == ("gat", "hub") else None,
         measures_memory=True,
         **more,
     )

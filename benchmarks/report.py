@@ -23,6 +23,11 @@ _FAMILIES = {
     "Native sparse attention": ("nsa/",),
     "Graphs": ("gnn/",),
 }
+UNMEASURED = (
+    "gnn/gat-arxiv-hub",
+    *(f"gnn/{op}-products-{degrees}" for degrees in ("even", "power") for op in ("sum", "gat")),
+)
+"""These rows have no committed results."""
 _CANDIDATES = (
     OURS,
     training.IMPORTED,
@@ -44,6 +49,8 @@ M x K x N. Times are in microseconds unless said.
 ## Whole models
 
 {models}
+
+Not measured yet: {unmeasured}.
 
 {tables}
 
@@ -134,16 +141,18 @@ Every list is full, with one random key from each of equal stretches. `dsa/index
 For native sparse attention, plain JAX likewise takes 256 to 4,096 queries at a time, and these
 numbers were not tuned either. Its selection gathers blocks, or masks dense logits. A list holds the
 four blocks that always win, and random others, which is our worst case; in `nsa/selection-alike`
-neighbours mostly agree. FLA is `parallel_nsa` with given blocks, tuned at 8k tokens as above. The
+neighbours mostly agree. FLA is `parallel_nsa` with given blocks, tuned as above at 8k tokens. The
 block compresses by the mean, and its branches share their keys.
 
 The graphs are random. With power-law degrees, a node is the number of nodes times the cube of a
 uniform number, at either end. All candidates get their edges sorted beforehand, and PyG's layers
 have no projections. Memory is what a call needs beside its inputs, results included. The limit
 counts one read of a row for each edge, so caching can beat it. `gnn/basis` mixes 16 types into 4.
+With skewed degrees, plain JAX's backward pass of `gnn/gat` is many times slower than with even
+ones, and that of `gnn/simple` is as slow. The cause is not known, so a better plain form may exist.
 
-These three families ran with `--xla_gpu_autotune_level=3`. Their rows of 64k tokens in `nsa/`, and
-those of ogbn-products' size, have 3 rounds.
+These three families ran with `--xla_gpu_autotune_level=3`. The rows of 64k tokens in `nsa/` have
+3 rounds.
 
 A model's step has float32 weights, bfloat16 activations, AdamW, no dropout and no remat. Its loss
 and the norm of its gradient must be within 5% of stock Flax's. The candidates share one state, and
@@ -273,6 +282,7 @@ def render(results: dict[str, Any]) -> str:
         jax=results["jax"],
         models=_models_section(results["models"]),
         tables=tables(results["records"]),
+        unmeasured=", ".join(f"`{name}`" for name in UNMEASURED),
         planning=planning_table(results["planning"]),
         rounds=ROUNDS,
         model_rounds=training.ROUNDS,

@@ -34,6 +34,11 @@ def sampled(cases, step):
     ]
 
 
+def first(cases, count):
+    """Likewise, of which only the first `count` run by default."""
+    return sampled(cases[:count], 1) + sampled(cases[count - 1 :], len(cases))[1:]
+
+
 def kernels():
     return contextlib.nullcontext() if HAS_GPU else cudnn_jax.testing.emulate()
 

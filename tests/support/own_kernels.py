@@ -35,7 +35,7 @@ def configuration(number):
 
 @contextlib.contextmanager
 def accesses_outside():
-    """For each load and store of an emulated kernel, how many of its addresses are in no buffer."""
+    """For each access of an emulated kernel, how many of its addresses are in no buffer."""
     from triton.runtime.interpreter import InterpreterBuilder
 
     from cudnn_jax._runtime import interpreter
@@ -46,11 +46,11 @@ def accesses_outside():
         buffers[:] = map(np.lib.array_utils.byte_bounds, arrays.values())
         run(step, arrays)
 
-    def checked(name, mask_place):
+    def checked(name, mask_place, place=0):
         access = getattr(InterpreterBuilder, name)
 
         def check(builder, *arguments):
-            at = arguments[0].data[arguments[mask_place].data]
+            at = arguments[place].data[arguments[mask_place].data]
             strays.append((~np.any([(a <= at) & (at < b) for a, b in buffers], 0)).sum())
             return access(builder, *arguments)
 
@@ -60,6 +60,7 @@ def accesses_outside():
         mock.patch.object(interpreter, "run", noting_buffers),
         checked("create_masked_load", 1),
         checked("create_masked_store", 2),
+        checked("create_atomic_rmw", 3, place=1),
     ):
         yield strays
 

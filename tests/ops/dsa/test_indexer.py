@@ -263,7 +263,7 @@ def test_listed_key_gradients_are_not_reproducible():
         ({"indices": np.ones((4, 2), int)}, ValueError, "indices must be [1, 4, K]"),
         ({"ratio": 0}, ValueError, "ratio must be from 1"),
         ({"query_offset": [1, 2]}, ValueError, "query_offset must broadcast"),
-        ({"segment_ids": np.ones((1, 4), int)}, ValueError, "key must have T // ratio = 4 rows"),
+        ({"segment_ids": np.ones((1, 4), int)}, ValueError, "key must have T = 4 rows"),
         ({"segment_ids": np.ones((1, 4), int), "query_offset": 0}, ValueError, "does not go with"),
         ({"precision": "highest"}, cudnn_jax.UnsupportedError, "on tensor cores"),
     ],

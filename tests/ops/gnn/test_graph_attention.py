@@ -75,7 +75,7 @@ CASES = [
 
 @pytest.mark.parametrize("kind", FORWARD)
 @pytest.mark.parametrize(
-    ("sizes", "heads", "width", "dtype", "is_full", "activation"), machine.sampled(CASES, 6)
+    ("sizes", "heads", "width", "dtype", "is_full", "activation"), machine.first(CASES, 1)
 )
 def test_values_and_gradients(kind, sizes, heads, width, dtype, is_full, activation):
     edges = EdgeList.random(*sizes) if is_full else EdgeList.random(*sizes).sorted()
@@ -193,7 +193,9 @@ def test_a_node_with_a_million_edges_gives_the_same_bits_in_little_memory(kind):
     program = jax.jit(both).lower(edges.graph, inputs).compile()
     assert program.memory_analysis().temp_size_in_bytes < 2_500_000 * 128 * 4 / 5
     first = program(edges.graph, inputs)
-    assert_same(first, both(edges.graph, inputs, "xla"), 2**-7)
+    with jax.enable_x64():  # In float32, plain JAX loses digits in so long a sum.
+        exact = both(edges.graph, {name: x.astype("float64") for name, x in inputs.items()}, "xla")
+        assert_same(first, exact, 2**-10)
     for _ in range(5):
         assert jax.tree.all(jax.tree.map(jnp.array_equal, program(edges.graph, inputs), first))
 
@@ -204,6 +206,10 @@ NODES = ("src_features", (4, 2, 4)), ("dst_features", (4, 2, 4))
 class TestGat(GraphSuite):
     op, functions = op.GAT, (gnn.mha_gat_forward_jax, gnn.mha_gat_backward_jax)
     shapes = (*NODES, ("src_weight", (2, 4)), ("dst_weight", (2, 4)))
+
+    @pytest.mark.thorough
+    def test_vmap_over_every_mix_of_operands(self):
+        super().test_vmap_over_every_mix_of_operands()
 
 
 @pytest.mark.thorough

@@ -14,6 +14,7 @@ from tests.support.compare import assert_same
 from tests.support.nsa import AttentionSuite, assert_attends, make_inputs, mask
 from tests.support.own_kernels import with_gradients
 from tests.support.sequences import segment_ids
+from tests.support.transforms import emulated_devices
 
 pytestmark = pytest.mark.usefixtures("kernels")
 attend = functools.partial(nsa.selection_attention_forward_jax, implementation="triton")
@@ -58,7 +59,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(
-    ("sizes", "slots", "block_size", "dtype", "options"), machine.sampled(CASES, 3)
+    ("sizes", "slots", "block_size", "dtype", "options"), machine.first(CASES, 3)
 )
 def test_values_and_gradients(sizes, slots, block_size, dtype, options, monkeypatch):
     monkeypatch.setattr(triton, "_SHORTEST_CHUNK", 8)
@@ -141,6 +142,16 @@ def test_kernels_compile(monkeypatch):
     inputs = make_inputs(1, 3, 6, 2, 1, 72, 8)
     run = functools.partial(attend, block_indices=lists(inputs, 3, 2), block_size=2)
     own_kernels.assert_compiles(functools.partial(with_gradients, lambda x: run(**x)), inputs)
+
+
+def test_emulated_kernels_stay_in_their_buffers(monkeypatch):
+    monkeypatch.setattr(triton, "_SHORTEST_CHUNK", 8)
+    with emulated_devices(), own_kernels.accesses_outside() as strays:
+        inputs = make_inputs(1, 9, 9, 3, 1, 72, 5)
+        for placing in ({"segment_ids": PACKED[1:, :9]}, {"query_offset": 2**31 - 1}):
+            options = placing | {"block_indices": lists(inputs, 3, 4), "block_size": 4}
+            with_gradients(lambda x, options=options: attend(**x, **options), inputs)[0].tolist()
+    assert strays and not any(strays)
 
 
 @pytest.mark.gpu

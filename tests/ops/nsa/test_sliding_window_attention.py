@@ -23,7 +23,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("sizes", "options", "implementation"), machine.sampled(CASES, 3))
+@pytest.mark.parametrize(("sizes", "options", "implementation"), machine.first(CASES, 2))
 def test_values_and_gradients(sizes, options, implementation):
     before, after = np.broadcast_to(options.get("local_window_size", (511, 0)), 2)
     after *= not options.get("is_causal", True)

@@ -13,6 +13,7 @@ from tests.support import machine, own_kernels
 from tests.support.compare import wide
 from tests.support.nsa import make_inputs, queries
 from tests.support.sequences import segment_ids
+from tests.support.transforms import emulated_devices
 
 pytestmark = pytest.mark.usefixtures("kernels")
 pick = functools.partial(nsa.top_k_reduction_forward_jax, implementation="triton")
@@ -71,7 +72,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("implementation", ["triton", "xla"])
-@pytest.mark.parametrize(("sizes", "k", "block_size", "shared", "fixed"), machine.sampled(CASES, 2))
+@pytest.mark.parametrize(("sizes", "k", "block_size", "shared", "fixed"), machine.first(CASES, 2))
 def test_the_best_blocks_win(sizes, k, block_size, shared, fixed, implementation, monkeypatch):
     monkeypatch.setattr(parts, "SCORES_AT_ONCE", 1)
     monkeypatch.setattr(triton, "ROWS_TO_FILL_A_GPU", max(sizes[1] // 2 - 1, 1))
@@ -110,6 +111,14 @@ def test_ties_and_scores_of_zero_go_to_the_earlier_block(implementation):
 def test_a_sequence_shorter_than_a_block_selects_that_block(length, keys):
     found = pick(**operands((1, length, keys, 2, 1, 8), ratio=4), k=4, ratio=4)
     np.testing.assert_array_equal(found, np.tile([0, -1, -1, -1], (1, length, 1, 1)))
+
+
+def test_emulated_kernels_stay_in_their_buffers():
+    with emulated_devices(), own_kernels.accesses_outside() as strays:
+        inputs = operands((1, 11, 5, 3, 1, 72), ratio=2)
+        for placing in ({"segment_ids": PACKED[:, 25:36]}, {"query_offset": 2**31 - 1}):
+            pick(**inputs, k=4, ratio=2, block_size=6, **placing).tolist()
+    assert strays and not any(strays)
 
 
 def test_export_with_a_symbolic_length():

@@ -170,7 +170,8 @@ def _is_concrete(arrays: Any) -> bool:
 def _sorted(build: Callable[..., Arrays], lists: list[Any], **sizes: int) -> Arrays:
     """At once if it can be, or jit would sort a constant graph in every call."""
     is_early = _is_concrete(lists) and not jax.sharding.get_abstract_mesh().manual_axes
-    with jax.ensure_compile_time_eval() if is_early else contextlib.nullcontext():
+    # ensure_compile_time_eval would also turn each iota into a constant as long as the edges.
+    with jax.core.eval_context() if is_early else contextlib.nullcontext():
         return build(*(unsharded_rows(check.indices("graph", x)) for x in lists), **sizes)
 
 

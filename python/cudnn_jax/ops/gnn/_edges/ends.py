@@ -44,7 +44,7 @@ def grouped(ids: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     """The offsets of the groups, and the stable order that puts ids out of range last."""
     keys = jnp.where((ids >= 0) & (ids < size), ids, size)
     keys, order = jax.lax.sort_key_val(keys, jnp.arange(len(ids), dtype=jnp.int32))
-    offsets = jnp.searchsorted(keys, jnp.arange(size + 1, dtype=jnp.int32), method="scan_unrolled")
+    offsets = jnp.searchsorted(keys, jnp.arange(size + 1, dtype=jnp.int32))
     return offsets.astype(jnp.int32), order
 
 

@@ -12,9 +12,9 @@ from cudnn_jax.ops.gnn._edges.ends import Ends, take
 from cudnn_jax.ops.gnn._edges.plain import Activation
 
 _KERNELS = "cudnn_jax.ops.gnn._edges.kernels"
-_TILE, _WIDEST_TILE, _MOST_EDGES = 2048, 256, 128  # Of a warp.
-_LONGEST_TILE = 128
-_SHORTEST_CHUNK, _LONGEST_CHUNK, _CHUNKS = 128, 1024, 8192
+# Of a warp's tile: its elements, its channels, its edges, and those of one node.
+_TILE, _WIDEST_TILE, _MOST_EDGES, _LONGEST_TILE = 512, 256, 128, 16
+_SHORTEST_CHUNK, _LONGEST_CHUNK, _CHUNKS = 64, 1024, 8192
 
 
 @dataclasses.dataclass(frozen=True)
