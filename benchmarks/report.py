@@ -140,7 +140,7 @@ Every list is full, with one random key from each of equal stretches. `dsa/index
 
 For native sparse attention, plain JAX likewise takes 256 to 4,096 queries at a time, and these
 numbers were not tuned either. Its selection gathers blocks, or masks dense logits. A list holds the
-four blocks that always win, and random others, which neighbours seldom share; in `nsa/selection-alike`
+four fixed blocks and random others, seldom shared by neighbours; in `nsa/selection-alike`
 neighbours mostly agree. FLA is `parallel_nsa` with given blocks, tuned as above at 8k tokens. The
 block compresses by the mean, and its branches share their keys.
 
