@@ -6,8 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from cudnn_jax._runtime import kernels
 from cudnn_jax.ops import gnn
 from cudnn_jax.ops.gnn._attention import op
+from cudnn_jax.ops.gnn._edges import tiles
 from tests.support import machine, own_kernels
 from tests.support.compare import assert_same
 from tests.support.graphs import EdgeList, GraphSuite
@@ -104,6 +106,51 @@ def test_values_and_gradients(kind, sizes, heads, width, dtype, is_full, activat
         assert_matches(functools.partial(run, implementation=implementation), reference, inputs, 3)
 
 
+FUSED = [
+    ((6, 4, 40), 3, 5, "float32", {"dropout_mask", "map", "cache"}, "leaky_relu"),
+    ((4, 6, 30), 2, 8, "bfloat16", {"dst_features"}, "elu"),
+    ((60, 40, 900), 8, 32, "float32", {"cache"}, "relu"),
+    ((300, 300, 3000), 5, 24, "float32", {"dropout_mask", "dst_features", "cache"}, "tanh"),
+    ((20, 30, 200), 4, 64, "float16", {"dst_features", "dropout_mask", "map"}, "sigmoid"),
+    ((9, 9, 60), 2, 256, "bfloat16", set(), "linear"),
+    ((9, 9, 60), 1, 1, "float32", {"map"}, "scalar"),
+    ((9, 5, 8), 40, 8, "float32", {"dst_features", "map"}, "leaky_relu"),
+]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "heads", "width", "dtype", "extras", "activation"), machine.first(FUSED, 2)
+)
+def test_gat_on_its_own_kernels(monkeypatch, sizes, heads, width, dtype, extras, activation):
+    if "cache" in extras:  # One head fits, and a program has several tiles.
+        monkeypatch.setattr(tiles, "_CACHE_BYTES", sizes[0] * kernels.power_of_two(width) * 4)
+        monkeypatch.setattr(tiles, "_LINE_BYTES", 16)
+        monkeypatch.setattr(tiles, "_FEWEST_PROGRAMS", 1)
+    edges = EdgeList.random(*sizes) if "map" in extras else EdgeList.random(*sizes).sorted()
+    inputs, mask = make_inputs("gat", edges, heads, width, dtype), 1
+    inputs = {n: x for n, x in inputs.items() if n in extras or n.startswith(("src", "dst_w"))}
+    options = {"activation": activation, "activation_alpha": 0.3, "implementation": "triton"}
+    if "dropout_mask" in extras:
+        mask = 2 * np.random.default_rng(0).integers(0, 2, (sizes[2], heads)).astype("float32")
+        options["dropout_mask"] = edges.spoilt(mask)
+
+    def run(inputs):
+        return FORWARD["gat"](edges.graph, **inputs, **options)
+
+    assert_matches(
+        run, lambda x: dense("gat", edges, mask, ACTIVATIONS[activation], x)[0], inputs, 3
+    )
+
+
+def test_gat_with_large_logits_in_a_long_list():
+    graph = gnn.CscGraph.from_edges(np.arange(30), np.zeros(30, int), 30, 1)
+    x = (1000.0 * (7 * np.arange(30) % 30)).reshape(30, 1, 1)
+    inputs = jnp.asarray(x), jnp.ones((1, 1)), jnp.zeros((1, 1))
+    out, pull_back = jax.vjp(lambda *x: FORWARD["gat"](graph, *x, implementation="triton"), *inputs)
+    assert out == x.max()
+    np.testing.assert_array_equal(pull_back(jnp.ones_like(out))[0], x == x.max())
+
+
 @pytest.mark.parametrize("implementation", ["triton", "xla"])
 def test_hidden_edges_large_logits_and_nan(implementation):
     graph = gnn.CscGraph.from_edges([0, 1] * 3, [0, 0, 1, 1, 2, 2], 2, 3)
@@ -172,10 +219,11 @@ def test_bad_arguments(kind, changes, words):
         FORWARD[kind](edges.graph, **make_inputs(kind, edges, 2, 3) | changes)
 
 
-def test_kernels_compile():
+@pytest.mark.parametrize("kind", ["gat", "v2"])
+def test_kernels_compile(kind):
     edges = EdgeList.random(3, 3, 20)
-    run = functools.partial(FORWARD["v2"], edges.graph, implementation="triton")
-    inputs = make_inputs("v2", edges, 2, 8, "bfloat16")
+    run = functools.partial(FORWARD[kind], edges.graph, implementation="triton")
+    inputs = make_inputs(kind, edges, 2, 8, "bfloat16", is_full=kind == "v2")
     own_kernels.assert_compiles(functools.partial(with_gradients, lambda x: run(**x)), inputs)
 
 

@@ -24,11 +24,10 @@ def features(
     return x
 
 
-def first_rows(x: jax.Array, destinations: int, remedy: str) -> jax.Array:
-    """The destinations' own features, where they are the first of the sources."""
+def require_first_rows(x: jax.Array, destinations: int, remedy: str) -> None:
+    """For a call that takes the destinations to be the first of the sources."""
     if len(x) < destinations:
         raise ValueError(f"{remedy}, since graph has more destinations than sources")
-    return x if len(x) == destinations else unsharded_rows(x)[:destinations]
 
 
 def unsharded_rows(x: jax.Array) -> jax.Array:

@@ -113,7 +113,8 @@ def agg_hg_basis_post_forward_jax(
     options = Options(types, check.flag("norm_by_edge_type", norm_by_edge_type))
     out = Bound(BASIS, inputs, options).forward(implementation, checkpoint_name, False)[0]["out"]
     if check.flag("concat_own", concat_own):
-        own = _calls.first_rows(x, nodes, "concat_own must be False")
+        _calls.require_first_rows(x, nodes, "concat_own must be False")
+        own = x if len(x) == nodes else _calls.unsharded_rows(x)[:nodes]
         out = _calls.side_by_side([out, own[:, None]])
     return _calls.with_residual(out, return_residual)
 

@@ -293,7 +293,9 @@ def mha_simple_backward_jax(
 def _nodes(graph: CscGraph, src: Any, dst: Any) -> dict[str, jax.Array]:
     arrays, sources, destinations = operands(graph), graph.num_src_nodes, graph.num_dst_nodes
     src = _calls.features("src_features", src, "[sources, H, D]", (sources, None, None))
-    dst = _calls.first_rows(src, destinations, "dst_features must be given") if dst is None else dst
+    if dst is None:
+        _calls.require_first_rows(src, destinations, "dst_features must be given")
+        return arrays | {"src_features": src}
     sizes = destinations, *src.shape[1:]
     dst = _calls.features("dst_features", dst, "[destinations, H, D]", sizes, src.dtype)
     return arrays | {"src_features": src, "dst_features": dst}

@@ -1,12 +1,13 @@
 """The formulas of the three attentions, and their declarations."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from cudnn_jax._primitive.declaration import Arrays, Op
 from cudnn_jax._primitive.precision import wide, wide_dtype
 from cudnn_jax.ops._sdpa.positions import keep
+from cudnn_jax.ops.gnn._attention import gat
 from cudnn_jax.ops.gnn._edges.ends import DIMS
 from cudnn_jax.ops.gnn._edges.passes import Formula, passes
 from cudnn_jax.ops.gnn._edges.plain import Activation, Edges
@@ -19,6 +20,8 @@ class Options(NamedTuple):
 
 
 def _gat(edges: Edges, arrays: Arrays, options: Options) -> Arrays:
+    arrays = _with_destinations(edges, arrays)
+
     def scores(side: str, is_used: jax.Array) -> jax.Array:
         x = wide(keep(is_used, arrays[f"{side}_features"]))
         return (x * arrays[f"{side}_weight"].astype(x.dtype)[None]).sum(2)
@@ -31,11 +34,16 @@ def _gat(edges: Edges, arrays: Arrays, options: Options) -> Arrays:
 
 
 def _gat_v2(edges: Edges, arrays: Arrays, options: Options) -> Arrays:
+    arrays = _with_destinations(edges, arrays)
     names = {"sources": "src_features", "destinations": "dst_features", "rows": "edge_features"}
     terms = {ends: arrays[name] for ends, name in names.items() if name in arrays}
     vector = arrays["weight"].astype(wide_dtype(terms["sources"]))
     logits = edges.additive(terms, vector, options.activation)
     return _mix_sources(edges, arrays, options, logits)
+
+
+def _with_destinations(edges: Edges, arrays: Arrays) -> Arrays:
+    return {"dst_features": arrays["src_features"][: edges.destinations.size]} | arrays
 
 
 def _mix_sources(edges: Edges, arrays: Arrays, options: Options, logits: jax.Array) -> Arrays:
@@ -73,18 +81,20 @@ def _results(edges: Edges, options: Options, out: jax.Array, weights: jax.Array)
     return {"out": out, "attention_weights": edges.by_row(keep(edges.is_real, weights))}
 
 
-def _declare(name: str, formula: Formula, **inputs: str) -> Op:
+def _declare(name: str, formula: Formula, fused: Any = None, **inputs: str) -> Op:
     return Op(
         name=name,
         inputs=inputs | {"dropout_mask": "e h"} | DIMS,
         outputs={"out": "n h v", "attention_weights": "e h"},
         parallel=("h",),
-        **passes(formula),
+        **passes(formula, fused),
     )
 
 
 _FEATURES = {"src_features": "s h v", "dst_features": "n h v", "edge_features": "e h c"}
-GAT = _declare("mha_gat", _gat, **_FEATURES, src_weight="h v", dst_weight="h v", edge_weight="h c")
+GAT = _declare(
+    "mha_gat", _gat, gat, **_FEATURES, src_weight="h v", dst_weight="h v", edge_weight="h c"
+)
 GAT_V2 = _declare("mha_gat_v2", _gat_v2, **_FEATURES, weight="h v")
 SIMPLE = _declare(
     "mha_simple",

@@ -40,6 +40,13 @@ class Ends(NamedTuple):
         return jnp.diff(self.offsets)
 
 
+def both_ends(arrays: Arrays) -> tuple[Ends, Ends]:
+    """A graph's destinations and sources."""
+    offsets, reverse = arrays["offsets"], arrays["reverse_offsets"]
+    sources = Ends(arrays["sources"], reverse.shape[0] - 1, reverse, arrays["reverse_order"])
+    return Ends(arrays["destinations"], offsets.shape[0] - 1, offsets), sources
+
+
 def grouped(ids: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     """The offsets of the groups, and the stable order that puts ids out of range last."""
     keys = jnp.where((ids >= 0) & (ids < size), ids, size)

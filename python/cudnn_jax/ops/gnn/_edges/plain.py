@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax._primitive.precision import wide
 from cudnn_jax.ops._sdpa.positions import keep
-from cudnn_jax.ops.gnn._edges.ends import Ends, from_edges, take
+from cudnn_jax.ops.gnn._edges.ends import Ends, both_ends, from_edges, take
 
 
 class Activation(NamedTuple):
@@ -29,14 +29,10 @@ class Edges:
         self._read(arrays)
 
     def _read(self, arrays: Arrays) -> None:
-        offsets, reverse = arrays["offsets"], arrays["reverse_offsets"]
         self.count = arrays["sources"].shape[0]
         self.positions = jnp.arange(self.count, dtype=jnp.int32)
-        self.is_real = self.positions < offsets[-1]
-        self.destinations = Ends(arrays["destinations"], offsets.shape[0] - 1, offsets)
-        self.sources = Ends(
-            arrays["sources"], reverse.shape[0] - 1, reverse, arrays["reverse_order"]
-        )
+        self.is_real = self.positions < arrays["offsets"][-1]
+        self.destinations, self.sources = both_ends(arrays)
         self.rows = Ends(arrays.get("edge_rows", self.positions), self.count)
         self.is_permuted = "edge_rows" in arrays
         self.reverse_destinations = arrays["reverse_destinations"]

@@ -57,7 +57,7 @@ def finish(out, places, at, is_inside, total, degree, P: tl.constexpr):
     else:
         value = total
     if out is not None:
-        tl.store(out + at, value.to(out.dtype.element_ty), is_inside)
+        tl.store(out + at, value.to(out.dtype.element_ty), is_inside, eviction_policy=P.eviction)
 
 
 @triton.jit

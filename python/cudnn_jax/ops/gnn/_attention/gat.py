@@ -1,0 +1,113 @@
+"""GAT on kernels of its own, for calls that read and give nothing for an edge but dropout."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cudnn_jax._primitive.declaration import Arrays, Request
+from cudnn_jax._runtime import kernels
+from cudnn_jax.ops.gnn._edges import walks
+from cudnn_jax.ops.gnn._edges.ends import Ends, both_ends
+from cudnn_jax.ops.gnn._edges.tiles import WIDEST_TILE, Tiling
+
+_KERNELS = "cudnn_jax.ops.gnn._attention.gat_kernels"
+_NOTES, _MERGED_ELEMENTS = 4, 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem(Tiling):
+    activation: str
+    alpha: float
+    sums: int = 0
+    """How many a destination's head takes over its edges."""
+    noted_heads: int = 0
+    reduction, picks = "sum", False
+
+    @property
+    def narrowest(self) -> int:
+        return max(super().narrowest, self.width)
+
+
+def serves(arrays: Arrays, options: Any) -> bool:
+    is_narrow = arrays["src_features"].shape[2] <= WIDEST_TILE
+    return is_narrow and not options.returns_weights and "edge_features" not in arrays
+
+
+def forward(arrays: Arrays, options: Any, request: Request) -> Arrays:
+    destinations, sources = both_ends(arrays)
+    problem = _problem(arrays, options, destinations, sources)
+    shape, dtype = (problem.nodes, problem.heads, problem.width), arrays["src_features"].dtype
+    problem = dataclasses.replace(problem, sums=problem.width)
+    return _into_destinations(request, arrays, problem, out=jax.ShapeDtypeStruct(shape, dtype))
+
+
+def backward(arrays: Arrays, options: Any, request: Request) -> Arrays:
+    destinations, sources = both_ends(arrays)
+    problem = _problem(arrays, options, sources, destinations)
+    noting = _problem(arrays, options, destinations, sources)
+    problem = dataclasses.replace(problem, noted_heads=problem.tile_heads)
+    noting = dataclasses.replace(noting, noted_heads=problem.tile_heads, sums=_NOTES)
+    notes = _floats(problem.parts, destinations.size, problem.tile_heads, _NOTES)
+    noted = _into_destinations(request, arrays, noting, notes=notes)
+
+    src, dst = arrays["src_features"], arrays.get("dst_features")
+    shares = _floats(problem.programs, *src.shape[1:])
+    writes = {"d_src": src, "d_src_weights": shares}
+    writes |= {"d_dst_weights": shares} if dst is None else {}
+    writes |= {"spills": _floats(problem.chunks, *src.shape[1:])} if problem.chunks else {}
+    reads = _reads(arrays) | noted | {"rows": arrays["reverse_destinations"]}
+    found = walks.visit(request, f"{_KERNELS}:out_of_sources", sources, reads, writes, problem)
+    merged = {"out": found["d_src"]}
+    if problem.chunks:
+        merged = walks.merge(request, sources, found["spills"], merged, problem)
+    gradients = {"src_features": merged["out"], "src_weight": found["d_src_weights"].sum(0)}
+    if dst is None:
+        gradients["dst_weight"] = found["d_dst_weights"].sum(0)
+    else:
+        d_scores = (
+            noted["notes"][..., -1].swapaxes(0, 1).reshape(len(dst), -1, 1)[:, : problem.heads]
+        )
+        gradients["dst_features"] = d_scores * arrays["dst_weight"].astype(jnp.float32)[None]
+        terms = d_scores * dst.astype(jnp.float32)
+        gradients["dst_weight"] = jnp.where(d_scores == 0, 0, terms).sum(0)
+    return {f"d_{name}": x.astype(arrays[name].dtype) for name, x in gradients.items()}
+
+
+def _into_destinations(request: Request, arrays: Arrays, problem: Problem, **result: Any) -> Arrays:
+    destinations, sources = both_ends(arrays)
+    spills = {
+        "spills": _floats(problem.chunks, problem.heads, problem.sums),
+        "spilled_totals": _floats(problem.chunks, problem.heads, 2),
+    }
+    dst = arrays.get("dst_features", arrays["src_features"])
+    reads = _reads(arrays) | {"rows": sources.ids, "dst": dst}
+    writes = result | spills if problem.chunks else result
+    found = walks.visit(
+        request, f"{_KERNELS}:into_destinations", destinations, reads, writes, problem
+    )
+    if not problem.chunks:
+        return found
+    spilled = {name: found.pop(name) for name in spills}
+    rows = min(_MERGED_ELEMENTS // kernels.power_of_two(problem.sums), 256)
+    merge = f"{_KERNELS}:merge_destinations"
+    return walks.finish(
+        request, merge, destinations, spilled, found, problem, problem.heads, ROWS=rows
+    )
+
+
+def _problem(arrays: Arrays, options: Any, own: Ends, other: Ends) -> Problem:
+    x = arrays["src_features"]
+    sizes = own.size, len(own.ids), *x.shape[1:], other.size, x.itemsize
+    return Problem(*sizes, *options.activation)
+
+
+def _reads(arrays: Arrays) -> dict[str, jax.Array | None]:
+    names = ["src_weight", "dst_weight", "d_out"]
+    names += ["dropout_mask", "edge_rows"] if "dropout_mask" in arrays else []
+    return {"src": arrays["src_features"]} | {name: arrays.get(name) for name in names}
+
+
+def _floats(*shape: int) -> Any:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)

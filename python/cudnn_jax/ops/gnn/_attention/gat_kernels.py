@@ -1,0 +1,251 @@
+"""GAT with the softmax inside the walks, so that nothing is stored for an edge.
+
+Each walk finds an edge's logit from the row that it gathers. The backward pass walks twice. Into
+the destinations, it leaves four `notes` for each: its score, its log-sum-exp, the `delta` of the
+softmax's gradient, and the score's gradient. Out of the sources, it finds all the rest.
+"""
+
+import triton
+import triton.language as tl
+
+from cudnn_jax.ops.gnn._edges.kernels import lists
+from cudnn_jax.ops.gnn._edges.kernels.walk import activated
+
+_NOTHING = tl.constexpr(float("-inf"))
+
+
+@triton.jit
+def into_destinations(
+    offsets,
+    ids,
+    order,
+    rows,
+    edge_rows,
+    src,
+    dst,
+    src_weight,
+    dst_weight,
+    dropout_mask,
+    d_out,
+    out,
+    notes,
+    spills,
+    spilled_totals,
+    P: tl.constexpr,
+):
+    """Gives `out`, or from `d_out` the `notes`."""
+    head, channel, is_column = lists.columns(tl.program_id(0) // P.programs, P)
+    column = head * P.width + channel
+    src_vector, dst_vector = _vectors(src_weight, dst_weight, column, is_column)
+    for tile in range(tl.program_id(0) % P.programs, P.tiles, P.programs):
+        job, node, begin, end, is_mine, _is_first = lists.jobs(offsets, ids, order, tile, P)
+        is_stored = is_mine & is_column
+        score = _dot(lists.row_of(dst, node, head, channel, is_stored, P.heads, P), dst_vector)
+        if d_out is not None:
+            d_own = lists.row_of(d_out, node, head, channel, is_stored, P.heads, P, P.eviction)
+        total = tl.zeros([P.tile_heads, P.tile_nodes, 1, 1], tl.float32)
+        mixed = tl.zeros([P.tile_heads, P.tile_nodes, 1, P.tile_width], tl.float32)
+        peak, slopes, sloped = total + _NOTHING, total, mixed
+        place = begin + tl.arange(0, P.tile_edges)[None, None, :, None]
+        following = lists.listed(rows, place, end)
+        for _ in range(tl.cdiv(tl.max(end - begin), P.tile_edges)):
+            row, exists = following, place < end
+            following = lists.listed(rows, place + P.tile_edges, end)
+            factor = _dropout(dropout_mask, edge_rows, place, exists, head, P)
+            x = lists.gathered(src, row, exists, head, channel, is_column, P.heads, P)
+            logit, slope = activated(tl.where(exists, _dot(x, src_vector) + score, 0.0), P)
+            peak, fade, weight = _weights(peak, tl.where(exists, logit, _NOTHING), 2)
+            total = total * fade + _sum(weight, 2)
+            mixed = mixed * fade + _sum(weight * factor * x, 2)
+            if d_out is not None:
+                slopes = slopes * fade + _sum(weight * slope, 2)
+                sloped = sloped * fade + _sum(weight * factor * slope * x, 2)
+            place += P.tile_edges
+
+        if d_out is None:
+            sums, lane, is_lane = mixed, channel, is_stored
+        else:
+            lane, is_lane = tl.arange(0, 4)[None, None, None, :], is_mine & (head < P.heads)
+            sums = _four(lane, score * total, slopes, _dot(mixed, d_own), _dot(sloped, d_own))
+        if tile >= P.chunk_tiles:
+            _finish(out, notes, node, head, lane, is_lane, peak, total, sums, P)
+        elif spills is not None:
+            at = job.to(tl.int64) * P.heads + head
+            tl.store(spills + at * P.sums + lane, sums, is_lane)
+            tl.store(spilled_totals + at * 2, peak, is_mine & (head < P.heads))
+            tl.store(spilled_totals + at * 2 + 1, total, is_mine & (head < P.heads))
+
+
+@triton.jit
+def merge_destinations(
+    offsets, ids, order, spills, spilled_totals, out, notes, P: tl.constexpr, ROWS: tl.constexpr
+):
+    """A program finishes one head of the long nodes whose first chunk is in its run."""
+    LANES: tl.constexpr = P.tile_width if notes is None else 4
+    head, lane = tl.program_id(0) // P.runs, tl.arange(0, LANES)[None, None, None, :]
+    pending = lists.first_chunks(offsets, ids, order, tl.program_id(0) % P.runs, P)
+    first = tl.min(pending)
+    while first < P.chunks:
+        node, _begin, end, _ = lists.owner(offsets, ids, order, first, P)
+        total, sums = tl.zeros([1, 1, 1, 1], tl.float32), tl.zeros([1, 1, 1, LANES], tl.float32)
+        peak, last = total + _NOTHING, tl.cdiv(end, P.chunk)
+        for top in range(first, last, ROWS):
+            chunk = top + tl.arange(0, ROWS)[None, None, :, None]
+            at, exists = chunk.to(tl.int64) * P.heads + head, chunk < last
+            peak, fade, weight = _weights(
+                peak, tl.load(spilled_totals + at * 2, exists, _NOTHING), 2
+            )
+            total = total * fade + _sum(
+                weight * tl.load(spilled_totals + at * 2 + 1, exists, 0.0), 2
+            )
+            part = tl.load(spills + at * P.sums + lane, exists & (lane < P.sums), 0.0)
+            sums = sums * fade + _sum(weight * part, 2)
+        _finish(out, notes, node, head, lane, lane < P.sums, peak, total, sums, P)
+        pending = tl.where(pending == first, P.chunks, pending)
+        first = tl.min(pending)
+
+
+@triton.jit
+def out_of_sources(
+    offsets,
+    ids,
+    order,
+    rows,
+    edge_rows,
+    src,
+    src_weight,
+    dst_weight,
+    dropout_mask,
+    d_out,
+    notes,
+    d_src,
+    d_src_weights,
+    d_dst_weights,
+    spills,
+    P: tl.constexpr,
+):
+    """Each program gives its share of the weights' gradients. With `d_dst_weights`, the first
+    sources are also the destinations, and get their gradient."""
+    program = tl.program_id(0) % P.programs
+    head, channel, is_column = lists.columns(tl.program_id(0) // P.programs, P)
+    column, is_head = head * P.width + channel, head < P.heads
+    src_vector, dst_vector = _vectors(src_weight, dst_weight, column, is_column)
+    zeros = tl.zeros([P.tile_heads, P.tile_nodes, 1, P.tile_width], tl.float32)
+    d_src_vector, d_dst_vector = zeros, zeros
+    for tile in range(program, P.tiles, P.programs):
+        job, node, begin, end, is_mine, is_first = lists.jobs(offsets, ids, order, tile, P)
+        is_stored = is_mine & is_column
+        if d_dst_weights is not None:
+            is_destination = is_mine & is_first & (node < P.table_rows) & is_head
+            d_dst_score = tl.load(
+                _noted(notes, node, head, P.table_rows, P) + 3, is_destination, 0.0
+            )
+        own = lists.row_of(src, node, head, channel, is_stored, P.heads, P, P.eviction)
+        score = _dot(own, src_vector)
+        mixed, sloped, deltas = zeros, zeros, tl.zeros_like(score)
+        place = begin + tl.arange(0, P.tile_edges)[None, None, :, None]
+        following = lists.listed(rows, place, end)
+        for _ in range(tl.cdiv(tl.max(end - begin), P.tile_edges)):
+            row, exists = following, place < end
+            following = lists.listed(rows, place + P.tile_edges, end)
+            factor = _dropout(
+                dropout_mask, edge_rows, lists.listed(order, place, end), exists, head, P
+            )
+            noted = _noted(notes, row, head, P.table_rows, P)
+            is_noted = exists & (row >= 0) & (row < P.table_rows) & is_head
+            other, lse = tl.load(noted, is_noted, 0.0), tl.load(noted + 1, is_noted, 0.0)
+            delta = tl.load(noted + 2, is_noted, 0.0)
+            d_row = lists.gathered(d_out, row, exists, head, channel, is_column, P.heads, P)
+            logit, slope = activated(tl.where(exists, score + other, 0.0), P)
+            weight = tl.where(exists, tl.exp(logit - lse), 0.0)
+            mixed += _sum(weight * factor * d_row, 2)
+            sloped += _sum(weight * factor * slope * d_row, 2)
+            deltas += _sum(weight * slope * delta, 2)
+            place += P.tile_edges
+
+        d_score = tl.where(end > begin, _dot(sloped, own) - deltas, 0.0)
+        mixed += d_score * src_vector
+        d_src_vector += tl.where(end > begin, d_score * own, 0.0)
+        if d_dst_weights is not None:
+            mixed += d_dst_score * dst_vector
+            d_dst_vector += tl.where(d_dst_score == 0, 0.0, d_dst_score * own)
+        if tile >= P.chunk_tiles:
+            at = d_src + node.to(tl.int64) * (P.heads * P.width) + column
+            tl.store(at, mixed.to(d_src.dtype.element_ty), is_stored, eviction_policy=P.eviction)
+        elif spills is not None:
+            tl.store(spills + job.to(tl.int64) * (P.heads * P.width) + column, mixed, is_stored)
+
+    share = program.to(tl.int64) * (P.heads * P.width) + column
+    tl.store(d_src_weights + share, _sum(d_src_vector, 1), is_column)
+    if d_dst_weights is not None:
+        tl.store(d_dst_weights + share, _sum(d_dst_vector, 1), is_column)
+
+
+@triton.jit
+def _weights(peak, logit, AXIS: tl.constexpr):
+    """The new peak, the factor that takes earlier sums to it, and the logits' weights there."""
+    higher = tl.maximum(peak, tl.max(logit, AXIS, keep_dims=True))
+    base = tl.where(higher == _NOTHING, 0.0, higher)
+    return higher, tl.exp(peak - base), tl.exp(logit - base)
+
+
+@triton.jit
+def _finish(out, notes, node, head, lane, is_lane, peak, total, sums, P: tl.constexpr):
+    """Where nothing has a weight, the means are zero, and the log-sum-exp keeps all weights so."""
+    means = tl.where(total == 0, 0.0, sums * (1 / total))
+    if notes is None:
+        at = out + (node.to(tl.int64) * P.heads + head) * P.width + lane
+        tl.store(at, means.to(out.dtype.element_ty), is_lane, eviction_policy=P.eviction)
+    else:
+        lse, delta = tl.where(total == 0, -_NOTHING, peak + tl.log(total)), _lane(means, lane, 2)
+        d_score = _lane(means, lane, 3) - delta * _lane(means, lane, 1)
+        tl.store(
+            _noted(notes, node, head, P.nodes, P) + lane,
+            _four(lane, means, lse, delta, d_score),
+            is_lane,
+        )
+
+
+@triton.jit
+def _noted(notes, node, head, NODES: tl.constexpr, P: tl.constexpr):
+    """The notes of a part's heads lie together, so that they too stay in cache."""
+    group = (head // P.noted_heads).to(tl.int64) * NODES + node
+    return notes + (group * P.noted_heads + head % P.noted_heads) * 4
+
+
+@triton.jit
+def _dropout(dropout_mask, edge_rows, position, exists, head, P: tl.constexpr):
+    if dropout_mask is None:
+        return 1.0
+    else:
+        row = lists.looked_up(edge_rows, tl.where(exists, position, -1), P.edges)
+        is_row = (row >= 0) & (row < P.edges) & (head < P.heads)
+        return tl.load(dropout_mask + row.to(tl.int64) * P.heads + head, is_row, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _vectors(src_weight, dst_weight, column, is_column):
+    src_vector = tl.load(src_weight + column, is_column, 0.0).to(tl.float32)
+    return src_vector, tl.load(dst_weight + column, is_column, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _four(lane, first, second, third, fourth):
+    return tl.where(
+        lane < 2, tl.where(lane == 0, first, second), tl.where(lane == 2, third, fourth)
+    )
+
+
+@triton.jit
+def _lane(x, lane, WANTED: tl.constexpr):
+    return _sum(tl.where(lane == WANTED, x, 0.0), 3)
+
+
+@triton.jit
+def _dot(x, y):
+    return _sum(x * y, 3)
+
+
+@triton.jit
+def _sum(x, AXIS: tl.constexpr):
+    return tl.sum(x, AXIS, keep_dims=True)
