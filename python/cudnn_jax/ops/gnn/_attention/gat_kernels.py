@@ -52,9 +52,11 @@ def into_destinations(
             row, exists = following, place < end
             following = lists.listed(rows, place + P.tile_edges, end)
             factor = _dropout(dropout_mask, edge_rows, place, exists, head, P)
-            x = lists.gathered(src, row, exists, head, channel, is_column, P.heads, P)
-            logit, slope = activated(tl.where(exists, _dot(x, src_vector) + score, 0.0), P)
-            peak, fade, weight = _weights(peak, tl.where(exists, logit, _NOTHING), 2)
+            is_row = lists.is_below(row, P.table_rows)
+            x = lists.row_of(src, row, head, channel, is_row & is_column, P.heads, P)
+            logit, slope = activated(_dot(x, src_vector) + score, P)
+            logit = tl.where(is_row, logit, lists.spoilt(_NOTHING, row, exists, P))
+            peak, fade, weight = _weights(peak, logit, 2)
             total = total * fade + _sum(weight, 2)
             mixed = mixed * fade + _sum(weight * factor * x, 2)
             if d_out is not None:
@@ -152,19 +154,19 @@ def out_of_sources(
                 dropout_mask, edge_rows, lists.listed(order, place, end), exists, head, P
             )
             noted = _noted(notes, row, head, P.table_rows, P)
-            is_noted = exists & (row >= 0) & (row < P.table_rows) & is_head
-            other, lse = tl.load(noted, is_noted, 0.0), tl.load(noted + 1, is_noted, 0.0)
-            delta = tl.load(noted + 2, is_noted, 0.0)
-            d_row = lists.gathered(d_out, row, exists, head, channel, is_column, P.heads, P)
-            logit, slope = activated(tl.where(exists, score + other, 0.0), P)
-            weight = tl.where(exists, tl.exp(logit - lse), 0.0)
+            is_row = lists.is_below(row, P.table_rows)
+            other, lse = tl.load(noted, is_row, 0.0), tl.load(noted + 1, is_row, -_NOTHING)
+            delta = tl.load(noted + 2, is_row, 0.0)
+            d_row = lists.row_of(d_out, row, head, channel, is_row & is_column, P.heads, P)
+            logit, slope = activated(score + other, P)
+            weight = _exp(logit - lse)
             mixed += _sum(weight * factor * d_row, 2)
             sloped += _sum(weight * factor * slope * d_row, 2)
             deltas += _sum(weight * slope * delta, 2)
             place += P.tile_edges
 
-        d_score = tl.where(end > begin, _dot(sloped, own) - deltas, 0.0)
-        mixed += d_score * src_vector
+        d_score = _dot(sloped, own) - deltas
+        mixed = tl.where(end > begin, mixed + d_score * src_vector, 0.0)
         d_src_vector += tl.where(end > begin, d_score * own, 0.0)
         if d_dst_weights is not None:
             mixed += d_dst_score * dst_vector
@@ -186,7 +188,7 @@ def _weights(peak, logit, AXIS: tl.constexpr):
     """The new peak, the factor that takes earlier sums to it, and the logits' weights there."""
     higher = tl.maximum(peak, tl.max(logit, AXIS, keep_dims=True))
     base = tl.where(higher == _NOTHING, 0.0, higher)
-    return higher, tl.exp(peak - base), tl.exp(logit - base)
+    return higher, _exp(peak - base), _exp(logit - base)
 
 
 @triton.jit
@@ -209,8 +211,8 @@ def _finish(out, notes, node, head, lane, is_lane, peak, total, sums, P: tl.cons
 @triton.jit
 def _noted(notes, node, head, NODES: tl.constexpr, P: tl.constexpr):
     """The notes of a part's heads lie together, so that they too stay in cache."""
-    group = (head // P.noted_heads).to(tl.int64) * NODES + node
-    return notes + (group * P.noted_heads + head % P.noted_heads) * 4
+    first = (head // P.noted_heads).to(tl.int64) * NODES * P.noted_heads + head % P.noted_heads
+    return notes + first * 4 + node.to(tl.int64) * (P.noted_heads * 4)
 
 
 @triton.jit
@@ -219,7 +221,7 @@ def _dropout(dropout_mask, edge_rows, position, exists, head, P: tl.constexpr):
         return 1.0
     else:
         row = lists.looked_up(edge_rows, tl.where(exists, position, -1), P.edges)
-        is_row = (row >= 0) & (row < P.edges) & (head < P.heads)
+        is_row = lists.is_below(row, P.edges) & (head < P.heads)
         return tl.load(dropout_mask + row.to(tl.int64) * P.heads + head, is_row, 0.0).to(tl.float32)
 
 
@@ -239,6 +241,12 @@ def _four(lane, first, second, third, fourth):
 @triton.jit
 def _lane(x, lane, WANTED: tl.constexpr):
     return _sum(tl.where(lane == WANTED, x, 0.0), 3)
+
+
+@triton.jit
+def _exp(x):
+    """`exp` would take twice the instructions, to care for subnormal numbers."""
+    return tl.exp2(x * 1.4426950408889634)
 
 
 @triton.jit

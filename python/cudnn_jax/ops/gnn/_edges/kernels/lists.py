@@ -83,16 +83,20 @@ def row_of(
     P: tl.constexpr,
     EVICTION: tl.constexpr = _USUAL,
 ):
-    at = row.to(tl.int64) * (HEADS * P.width) + (shared(head, HEADS) * P.width + channel)
-    return tl.load(x + at, exists, 0.0, eviction_policy=EVICTION).to(tl.float32)
+    at = x + (shared(head, HEADS) * P.width + channel) + row.to(tl.int64) * (HEADS * P.width)
+    return tl.load(at, exists, 0.0, eviction_policy=EVICTION).to(tl.float32)
 
 
 @triton.jit
-def gathered(table, row, exists, head, channel, is_column, HEADS: tl.constexpr, P: tl.constexpr):
-    """A row out of range is NaN."""
-    is_row = exists & (row >= 0) & (row < P.table_rows)
-    x = row_of(table, row, head, channel, is_row & is_column, HEADS, P)
-    return x + tl.where(exists & ~is_row, _NAN, 0.0)
+def is_below(index, end):
+    """And not negative, in one comparison."""
+    return index.to(tl.uint32, bitcast=True) < end
+
+
+@triton.jit
+def spoilt(x, row, exists, P: tl.constexpr):
+    """NaN for an edge whose row is out of range."""
+    return tl.where(exists & ~is_below(row, P.table_rows), _NAN, x)
 
 
 @triton.jit

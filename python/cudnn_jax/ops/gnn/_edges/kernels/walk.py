@@ -53,30 +53,32 @@ def walk(
             row, slot, exists = following, lists.listed(slots, place, end), place < end
             following = lists.listed(rows, place + P.tile_edges, end)
             if weights is not None:
-                is_weighted = exists & (slot >= 0) & (slot < P.weight_rows) & is_head
+                is_weighted = exists & lists.is_below(slot, P.weight_rows) & is_head
                 own_weights = weights + slot.to(tl.int64) * P.weight_heads
                 weight = tl.load(own_weights + lists.shared(head, P.weight_heads), is_weighted, 0.0)
-            term = lists.gathered(table, row, exists, head, channel, is_column, P.table_heads, P)
+            is_row = exists & lists.is_below(row, P.table_rows) & is_column
+            term = lists.row_of(table, row, head, channel, is_row, P.table_heads, P)
+            term += lists.spoilt(0.0, row, exists, P)
             if P.activation != "":
                 term += own
                 if features is not None:
                     line = lists.listed(feature_rows, place, end)
-                    is_line = exists & (line >= 0) & (line < P.edges) & is_column
+                    is_line = exists & lists.is_below(line, P.edges) & is_column
                     term += lists.row_of(features, line, head, channel, is_line, P.heads, P)
                 term = activated(term, P)[P.takes_slope]
             if winners is not None:
-                is_row = exists & (row >= 0) & (row < P.table_rows) & is_column
                 winner = tl.load(winners + row.to(tl.int64) * (P.heads * P.width) + column, is_row)
                 term = tl.where(winner == slot, term, 0.0)
             if dots is not None:
                 products = term * (own if vector is None else against)
                 products = tl.sum(tl.where(is_column, products, 0.0), 3, keep_dims=True)
                 line = (part % P.strips).to(tl.int64) * P.edges + slot
-                is_slot = exists & (slot >= 0) & (slot < P.edges) & is_head
+                is_slot = exists & lists.is_below(slot, P.edges) & is_head
                 tl.store(dots + line * P.heads + head, products, is_slot)
             if weights is not None:
                 term *= weight
-            total = reductions.add(total, reductions.state(term, place, P), exists, 2, P)
+            counts = exists if P.picks or P.activation != "" else True  # Or else it is zero.
+            total = reductions.add(total, reductions.state(term, place, P), counts, 2, P)
             place += P.tile_edges
 
         if tile >= P.chunk_tiles:
