@@ -12,7 +12,7 @@ from cudnn_jax.ops.gnn._edges import walks
 from cudnn_jax.ops.gnn._edges.ends import Ends, both_ends
 from cudnn_jax.ops.gnn._edges.tiles import WIDEST_TILE, Tiling
 
-_KERNELS = "cudnn_jax.ops.gnn._attention.gat_kernels"
+_KERNELS = "cudnn_jax.ops.gnn._attention.kernels.gat"
 _NOTES, _MERGED_ELEMENTS = 4, 4096
 
 
