@@ -22,6 +22,7 @@ nanobind_add_module(_extension STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   cc/module.cc
   cc/plan.cc
   cc/plan_store.cc
+  cc/sequence.cc
   cc/step.cc)
 
 foreach(header xla/ffi/api/ffi.h cudnn_frontend.h cudnn.h cuda.h crt/host_config.h nvrtc.h)

@@ -36,6 +36,13 @@ cudnnHandle_t CreateHandle() {
   return handle;
 }
 
+std::shared_ptr<void> Allocate(size_t bytes) {
+  CUdeviceptr address;
+  CALL(driver, cuMemAlloc, &address, bytes);
+  return {reinterpret_cast<void*>(address),
+          [address, free = LOADED(driver, cuMemFree)](void*) { free(address); }};
+}
+
 }  // namespace
 
 Device& Device::Get(int ordinal) {
@@ -87,12 +94,17 @@ void Device::BindLaunchHandle(CUstream stream) {
 }
 
 std::shared_ptr<void> Device::AllocateFilled(size_t count, int32_t value) const {
-  CUdeviceptr address;
-  CALL(driver, cuMemAlloc, &address, count * sizeof value);
-  std::shared_ptr<void> memory(
-      reinterpret_cast<void*>(address),
-      [address, free = LOADED(driver, cuMemFree)](void*) { free(address); });
+  const auto memory = Allocate(count * sizeof value);
+  const auto address = reinterpret_cast<CUdeviceptr>(memory.get());
   CALL(driver, cuMemsetD32Async, address, value, count, CU_STREAM_PER_THREAD);
+  CALL(driver, cuStreamSynchronize, CU_STREAM_PER_THREAD);
+  return memory;
+}
+
+std::shared_ptr<void> Device::AllocateCopy(const std::string& bytes) const {
+  const auto memory = Allocate(bytes.size());
+  const auto address = reinterpret_cast<CUdeviceptr>(memory.get());
+  CALL(driver, cuMemcpyHtoDAsync, address, bytes.data(), bytes.size(), CU_STREAM_PER_THREAD);
   CALL(driver, cuStreamSynchronize, CU_STREAM_PER_THREAD);
   return memory;
 }
@@ -127,6 +139,48 @@ void Device::Launch(CUfunction function, const Kernel& kernel, void** arguments,
   const auto [x, y, z] = kernel.grid;
   CALL(driver, cuLaunchKernel, function, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes, stream,
        arguments, nullptr);
+}
+
+bool Device::IsCapturing(CUstream stream) {
+  CUstreamCaptureStatus status;
+  CALL(driver, cuStreamIsCapturing, stream, &status);
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+std::shared_ptr<CUgraphExec_st> Device::Capture(const std::function<void(CUstream)>& enqueue) {
+  CUstream stream;
+  CALL(driver, cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  const std::shared_ptr<CUstream_st> own_stream(stream, LOADED(driver, cuStreamDestroy));
+  CALL(driver, cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_RELAXED);
+  bool is_whole = true;
+  try {
+    enqueue(stream);
+  } catch (const std::exception&) {
+    is_whole = false;  // If it fails outside a capture too, the caller hears of it then.
+  }
+  CUgraph graph;
+  if (LOADED(driver, cuStreamEndCapture)(stream, &graph) != CUDA_SUCCESS) return nullptr;
+  const std::shared_ptr<CUgraph_st> own_graph(graph, LOADED(driver, cuGraphDestroy));
+  CUgraphExec ready;
+  if (!is_whole || LOADED(driver, cuGraphInstantiateWithFlags)(&ready, graph, 0) != CUDA_SUCCESS) {
+    return nullptr;
+  }
+  return {ready, LOADED(driver, cuGraphExecDestroy)};
+}
+
+void Device::Launch(CUgraphExec graph, CUstream stream) {
+  CALL(driver, cuGraphLaunch, graph, stream);
+}
+
+int Device::OrdinalOf(uintptr_t address) {
+  [[maybe_unused]] static const bool is_started = (CALL(driver, cuInit, 0), true);
+  CUpointer_attribute asked[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                                 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  unsigned kind = 0;
+  int ordinal = -1;
+  void* answers[] = {&kind, &ordinal};
+  CALL(driver, cuPointerGetAttributes, 2, asked, answers, address);
+  return kind == CU_MEMORYTYPE_DEVICE ? ordinal : -1;
 }
 
 }  // namespace cudnn_jax

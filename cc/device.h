@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <cudnn.h>
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -43,6 +44,7 @@ class Device {
   }
 
   std::shared_ptr<void> AllocateFilled(size_t count, int32_t value) const;
+  std::shared_ptr<void> AllocateCopy(const std::string& bytes) const;
   static void ZeroAsync(void* memory, size_t bytes, CUstream stream);
   static void CopyAsync(void* to, const void* from, size_t bytes, CUstream stream);
 
@@ -50,6 +52,14 @@ class Device {
   // for another GPU.
   CUfunction Load(const Kernel& kernel);
   static void Launch(CUfunction function, const Kernel& kernel, void** arguments, CUstream stream);
+
+  static bool IsCapturing(CUstream stream);
+  // What `enqueue` puts on the stream that it is given, or null if that cannot be captured.
+  static std::shared_ptr<CUgraphExec_st> Capture(const std::function<void(CUstream)>& enqueue);
+  static void Launch(CUgraphExec graph, CUstream stream);
+
+  // The device whose memory this is, or -1.
+  static int OrdinalOf(uintptr_t address);
 
  private:
   explicit Device(int ordinal);

@@ -1,6 +1,8 @@
 // What Python sees of the runtime. python/cudnn_jax/_runtime/_extension.pyi describes it.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -11,6 +13,7 @@
 #include "handlers.h"
 #include "libraries.h"
 #include "plan.h"
+#include "sequence.h"
 
 namespace nb = nanobind;
 using namespace cudnn_jax;
@@ -36,6 +39,7 @@ std::vector<std::string> Texts(const std::vector<Engine>& engines) {
 NB_MODULE(_extension, module) {
   using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
+  nb::set_leak_warnings(false);  // Caches hold sequences until the process ends.
   nb::exception<BadStep>(module, "BadStep", PyExc_ValueError);
   nb::exception<Refusal>(module, "Refusal");
   nb::exception<LibraryError>(module, "LibraryError", PyExc_OSError);
@@ -89,6 +93,27 @@ NB_MODULE(_extension, module) {
         return Texts(SupportingEngines(Step::Parse(step), device_properties));
       },
       WithoutGil());
+  module.def("devices_of", [](const Sequence::Addresses& addresses) {
+    std::vector<int> ordinals;
+    for (const uintptr_t address : addresses) ordinals.push_back(Device::OrdinalOf(address));
+    return ordinals;
+  });
+
+  nb::class_<Sequence>(module, "Sequence")
+      .def(
+          "launch",
+          [](Sequence& sequence, const Sequence::Addresses& buffers, uintptr_t stream) {
+            sequence.Launch(buffers, reinterpret_cast<CUstream>(stream));
+          },
+          WithoutGil());
+  module.def("sequence", [](int device, const std::vector<Sequence::Entry>& entries, size_t buffers,
+                            const std::vector<nb::bytes>& constants) {
+    std::vector<std::string> copies;
+    for (const nb::bytes& bytes : constants) copies.emplace_back(bytes.c_str(), bytes.size());
+    nb::gil_scoped_release without_gil;
+    return std::make_shared<Sequence>(Device::Get(device), entries, buffers, copies);
+  });
+
   module.def("cache_info", [] {
     const CacheInfo info = GetCacheInfo();
     return std::tuple(info.built, info.loaded, info.hits, info.evictions, info.size,

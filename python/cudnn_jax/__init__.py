@@ -1,6 +1,6 @@
 """NVIDIA cuDNN as JAX primitives."""
 
-from cudnn_jax import graph, ops, testing
+from cudnn_jax import graph, ops, standalone, testing
 from cudnn_jax._primitive.config import config
 from cudnn_jax._primitive.errors import FallbackWarning, GatherWarning, UnsupportedError
 from cudnn_jax._primitive.explain import explain
@@ -21,5 +21,6 @@ __all__ = [
     "graph",
     "ops",
     "save_tuning",
+    "standalone",
     "testing",
 ]

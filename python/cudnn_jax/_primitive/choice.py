@@ -25,13 +25,17 @@ shard_p.multiple_results = True
 shard_p.def_abstract_eval(lambda *avals, call: result_avals(call, avals))
 
 
-def _candidates(call: Call, winner: str = "") -> Sequence[str]:
-    named = call.settings.implementation
-    return [named] if named else sorted(call.passes.implementations, key=winner.__ne__)
+def candidates(
+    call: Call, operands: Sequence[Any], decision: tuning.Decision = tuning.UNDECIDED
+) -> Sequence[str]:
+    if named := call.settings.implementation:
+        return [named]
+    preferred = call.op.prefers(call.named(operands)) if call.op.prefers else ""
+    return sorted(call.passes.implementations, key=(decision.implementation or preferred).__ne__)
 
 
-def _has_nothing_to_launch(call: Call, operands: Sequence[Any]) -> bool:
-    exists = set(_candidates(call)) <= call.passes.implementations.keys()
+def has_nothing_to_launch(call: Call, operands: Sequence[Any]) -> bool:
+    exists = set(candidates(call, operands)) <= call.passes.implementations.keys()
     gives_nothing = all(t.size == 0 for t in result_types(call, operands))
     return exists and (gives_nothing or any(math.prod(x.shape) == 0 for x in operands))
 
@@ -59,12 +63,11 @@ def _require_both_passes(
 def _choose(call: Call, on_gpu: bool, *operands: jax.Array) -> Sequence[jax.Array]:
     """Runs the first candidate that serves the call, or else the definition."""
     has_kernels = on_gpu or call.settings.emulate
-    is_trivial = has_kernels and _has_nothing_to_launch(call, operands)
+    is_trivial = has_kernels and has_nothing_to_launch(call, operands)
     decision = tuning.decide(call, operands) if on_gpu and not is_trivial else tuning.UNDECIDED
     is_outrun = decision.implementation == "xla" and call.settings.implementation is None
     refusals: dict[str, str] = {}
-    preferred = call.op.prefers(call.named(operands)) if call.op.prefers else ""
-    for name in _candidates(call, decision.implementation or preferred):
+    for name in candidates(call, operands, decision):
         if not has_kernels:
             refusals[name] = "it needs an NVIDIA GPU, or cudnn_jax.testing.emulate()"
         elif is_trivial:
@@ -76,7 +79,7 @@ def _choose(call: Call, on_gpu: bool, *operands: jax.Array) -> Sequence[jax.Arra
         else:
             launcher = Launcher(call, on_gpu, decision.engines)
             try:
-                results = _trace(launcher, name, operands)
+                results = trace(launcher, name, operands)
             except Unsupported as reason:
                 refusals[name] = str(reason)
                 continue
@@ -89,7 +92,7 @@ def _choose(call: Call, on_gpu: bool, *operands: jax.Array) -> Sequence[jax.Arra
     return define(call, *operands)
 
 
-def _trace(launcher: Launcher, name: str, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+def trace(launcher: Launcher, name: str, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
     call, on_gpu = launcher.call, launcher.on_gpu
     if call.is_random:
         jax.eval_shape(functools.partial(_require_both_passes, call, on_gpu, name), operands)
@@ -111,12 +114,12 @@ def raise_if_refused(call: Call, on_gpu: bool, *operands: jax.Array) -> None:
 
 
 def _fall_back(call: Call, on_gpu: bool, operands: Sequence[Any], refusals: dict[str, str]) -> None:
-    lines = [f"No kernel supports {call.describe(operands)} on {_describe_platform(call, on_gpu)}."]
+    lines = [f"No kernel supports {call.describe(operands)} on {describe_platform(call, on_gpu)}."]
     lines += [f"  {name}: {reason}" for name, reason in refusals.items()]
     fall_back(call.settings, "\n".join(lines), warn=not call.op.is_optional)
 
 
-def _describe_platform(call: Call, on_gpu: bool) -> str:
+def describe_platform(call: Call, on_gpu: bool) -> str:
     if call.settings.emulate:
         return "an emulated GPU"
     if not on_gpu:

@@ -33,6 +33,8 @@ class Settings:
     allow_low_precision: bool = False
     tuning_file: str | None = None
     emulate: bool = False
+    device: int | None = None
+    """The CUDA ordinal of a call from outside JAX, which must start no back end."""
     observer: int | None = None
     """The `explain` call that wants to hear of each choice. Being new, it also misses caches."""
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from cudnn_jax._primitive import config
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax._runtime import native
 from cudnn_jax._runtime.step import Step
@@ -35,7 +36,9 @@ def planning_gpu() -> jax.Device | None:
 
 
 def planning_device() -> int | None:
-    """The CUDA ordinal of `planning_gpu()`."""
+    """The CUDA ordinal of `planning_gpu()`, or of the call from outside JAX that is lowered."""
+    if (settings := config.current()).device is not None:
+        return None if settings.emulate else settings.device
     gpu = planning_gpu()
     return None if gpu is None else gpu.local_hardware_id
 

@@ -5,12 +5,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import Primitive
 
 from cudnn_jax._primitive import emulation, ffi
 from cudnn_jax._primitive.declaration import Arrays, Call, Request
 from cudnn_jax._primitive.sharding import vary_together
 from cudnn_jax._runtime import kernels, native
 from cudnn_jax._runtime.step import Step, Unsupported
+
+step_p = Primitive("cudnn_jax_step")
+"""A launch in a call from outside JAX. It is never lowered. `planned()` is its step and plan."""
+step_p.multiple_results = True
+step_p.def_abstract_eval(
+    lambda *_, planned: [jax.core.ShapedArray(t.shape, t.dtype) for t in planned()[0].results]
+)
 
 
 class Launcher:
@@ -57,9 +65,12 @@ class Launcher:
         elif step.kernel and not is_emulated:
             raise Unsupported("its kernel is compiled for the GPU at hand, and there is none")
         self.steps.append(step)
+        operands = [arrays[tensor.name] for tensor in step.operands]
+        if self.call.settings.device is not None:
+            found = step_p.bind(*operands, planned=lambda: (step, plan))
+            return {tensor.name: x for tensor, x in zip(step.results, found, strict=True)}
         results = emulation.launch(step, arrays) if is_emulated else ffi.launch(step, plan, arrays)
         # A custom call's results vary over no mesh axis, which would lead gradients astray.
-        operands = [arrays[tensor.name] for tensor in step.operands]
         return {name: vary_together([x, *operands])[0] for name, x in results.items()}
 
     def plan(self, step: Step, device: int) -> tuple[Step, native.Plan]:

@@ -73,6 +73,13 @@ def compute_capability(device: int) -> int:
         return extension.compute_capability(device)
 
 
+def devices_of(addresses: list[int]) -> list[int]:
+    """The CUDA ordinal of each address, or -1 if it is in no GPU's memory."""
+    if not AVAILABLE:
+        raise OSError(MISSING)
+    return extension.devices_of(addresses)
+
+
 def check_support(step: Step, device_properties: str) -> None:
     """Asks cuDNN about a GPU that need not be present. Raises `Unsupported`."""
     with _as_unsupported():

@@ -1,6 +1,8 @@
 """The ops, named `<op>_<forward|backward>_jax`."""
 
-from cudnn_jax.ops import _graph_nodes, dsa, gnn, nsa
+import typing as _typing
+
+from cudnn_jax.ops import _graph_nodes, _variants, dsa, gnn, nsa
 from cudnn_jax.ops._block_sparse_attention import (
     block_sparse_attention_backward_jax,
     block_sparse_attention_forward_jax,
@@ -131,3 +133,8 @@ __all__ = [
     "sdpa_backward_jax",
     "sdpa_forward_jax",
 ]
+
+_variants.add_to(globals())
+if _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _typing.Callable[..., _typing.Any]: ...

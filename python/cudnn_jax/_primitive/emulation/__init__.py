@@ -5,8 +5,9 @@ fails to guard against one fails on a CPU too. What cuDNN leaves unwritten is Na
 whatever is read from outside a buffer.
 """
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ import numpy as np
 
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax._primitive.emulation import attention, dense, kernels, pointwise
+from cudnn_jax._runtime.sequence import Schedule
 from cudnn_jax._runtime.step import Step, Tensor
 
 
@@ -41,6 +43,27 @@ def launch(step: Step, arrays: Mapping[str, jax.Array]) -> Arrays:
         t.name: _store(t, arrays, values[t.name], written.get(t.name, True), t.name in step.zeroed)
         for t in step.results
     }
+
+
+def run_on_host(schedule: Schedule, buffers: Sequence[int], _stream: int) -> None:
+    """As the runtime launches a sequence, but at once, on the host's memory."""
+    constants = [np.frombuffer(each, np.uint8) for each in schedule.constants]
+    starts = [*buffers, *(x.ctypes.data for x in constants)]
+    for step, _, places in schedule.entries:
+        addresses = [starts[buffer] + offset for buffer, offset in places[:-1]]
+        tensors = zip((*step.operands, *step.results), addresses, strict=True)
+        memory = {t.name: kernels.memory_at(address, t) for t, address in tensors}
+        for result, operand in step.aliases.items():
+            memory[result][...] = memory[operand]
+        if step.kernel:
+            kernels.run(step, addresses)
+            continue
+        given = {
+            t.name: memory[t.name].view(t.array_type[1]).reshape(t.array_type[0])
+            for t in step.operands
+        }
+        for name, x in jax.jit(functools.partial(launch, step))(given).items():
+            memory[name][...] = np.ravel(x)
 
 
 def _order(tensor: Tensor) -> list[int]:

@@ -33,11 +33,15 @@ def _register() -> None:
 
 
 def _run(request: str, addresses: Sequence[int]) -> None:
+    run(_steps[request], addresses)
+
+
+def run(step: Step, addresses: Sequence[int]) -> None:
+    """On the host's memory."""
     from cudnn_jax._runtime import interpreter  # It imports Triton.
 
-    step = _steps[request]
     tensors = (*step.operands, *step.results)
-    memory = {t.name: _at(address, t) for t, address in zip(tensors, addresses, strict=True)}
+    memory = {t.name: memory_at(address, t) for t, address in zip(tensors, addresses, strict=True)}
     for t in step.results:
         if t.name not in step.aliases:
             unwritten = np.nan if jnp.issubdtype(t.dtype, jnp.floating) else -1
@@ -45,6 +49,6 @@ def _run(request: str, addresses: Sequence[int]) -> None:
     interpreter.run(step, memory)
 
 
-def _at(address: int, tensor: Tensor) -> np.ndarray:
+def memory_at(address: int, tensor: Tensor) -> np.ndarray:
     memory = (ctypes.c_char * tensor.nbytes).from_address(address)
     return np.frombuffer(memoryview(memory), tensor.dtype)

@@ -41,27 +41,37 @@ def decide(call: Call, operands: Sequence[Any]) -> Decision:
     return decision or UNDECIDED
 
 
+def recall(call: Call, operands: Sequence[Any]) -> Decision:
+    """For a call from outside JAX, which times nothing, and in which XLA cannot win."""
+    is_tuned = call.op.is_tuned and not call.settings.emulate
+    decision = (_find(call, operands) if is_tuned else None) or UNDECIDED
+    times = {name: time for name, time in decision.microseconds.items() if name != "xla"}
+    if decision.implementation != "xla":
+        return decision
+    return dataclasses.replace(
+        decision, implementation=min(times, key=times.__getitem__, default="")
+    )
+
+
 def _find(call: Call, operands: Sequence[Any]) -> Decision | None:
-    settings, gpu = call.settings, ffi.planning_gpu()
+    settings, device = call.settings, ffi.planning_device()
     shipped = store.read_file(settings.tuning_file) if settings.tuning_file else {}
-    if gpu is None or is_symbolic(operands):
+    if device is None or is_symbolic(operands):
         return None
     try:
-        platform = native.platform(gpu.local_hardware_id)
+        platform = native.platform(device)
     except Unsupported:
         return UNDECIDED  # The launch will say what is missing.
     if shipped:
         store.warn_if_foreign(str(settings.tuning_file), platform)
     key = _key(call, operands, platform)
     decision = shipped.get(key)
-    # Processes of a cluster have to lower the same program, and timings differ.
-    if (
-        not decision
-        and settings.autotune
-        and not settings.reproducible
-        and jax.process_count() == 1
-    ):
-        decision = _time_once(key, call, operands, gpu)
+    if not decision and settings.autotune and not settings.reproducible:
+        if settings.device is not None:
+            decision = _timed.get(key) or store.read_cached(key)
+        # Processes of a cluster have to lower the same program, and timings differ.
+        elif jax.process_count() == 1:
+            decision = _time_once(key, call, operands, ffi.planning_gpu())
     if decision and decision.implementation:
         _in_use[key] = decision
     return decision
@@ -78,7 +88,7 @@ def _key(call: Call, operands: Sequence[Any], platform: str) -> str:
     return digest(repr((platform, call.describe(operands), call.results, call.options, allowed)))
 
 
-def _time_once(key: str, call: Call, operands: Sequence[Any], gpu: jax.Device) -> Decision | None:
+def _time_once(key: str, call: Call, operands: Sequence[Any], gpu: Any) -> Decision | None:
     with _timing:
         decision = _timed.get(key) or store.read_cached(key)
         if not decision:

@@ -22,6 +22,8 @@ def _line(registers, terms, LINE: tl.constexpr):
         return tl.cast(LINE.constant, DTYPE)  # Gluon has no `tl.full`.
     elif KIND == "read":
         return tl.load(terms + a).to(DTYPE, bitcast=True)
+    elif KIND == "load":
+        return tl.load(terms[LINE.constant].to(tl.pointer_type(DTYPE)) + a)
     elif KIND == "convert":
         return a.to(DTYPE)
     elif KIND == "select":

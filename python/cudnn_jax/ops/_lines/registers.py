@@ -17,6 +17,7 @@ _HALVES = ("bfloat16", "float16")
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _CARRIERS = {"bool": "int1", FLOAT: FLOAT} | dict.fromkeys(_HALVES, FLOAT)
 _CARRIERS |= {name: name for name in _INTEGERS}
+_IN_MEMORY = {"bool": "int8", "float8_e4m3fn": "float8e4nv", "float8_e5m2": "float8e5"}
 _OPERATORS = {name: name for name in ("add", "sub", "mul", "and", "or", "xor")}
 _OPERATORS |= {name: name for name in ("eq", "ne", "lt", "le", "gt", "ge")} | {"add_any": "add"}
 _FUNCTIONS = {name: name for name in ("abs", "ceil", "cos", "erf", "exp", "exp2", "floor")}
@@ -45,6 +46,11 @@ def carrier(dtype: str) -> str:
     if dtype not in _CARRIERS:
         raise Unsupported(f"it does not compute in {dtype}")
     return _CARRIERS[dtype]
+
+
+def in_memory(dtype: str) -> str:
+    """Triton's name for an array's dtype."""
+    return _IN_MEMORY.get(dtype, dtype)
 
 
 class Registers:
@@ -80,6 +86,16 @@ class Registers:
         word = FLOAT if carrier(dtype) == FLOAT else INT
         value = self._add("read", address, dtype=word)
         return value if word == FLOAT else self.convert(value, INT, dtype)
+
+    def load_from(self, buffer: int, index: int, dtype: str) -> int:
+        """For a kernel that has several buffers, of any dtypes."""
+        value = self._add("load", index, dtype=in_memory(dtype), constant=buffer)
+        if dtype == "bool":
+            return self.convert(value, "int8", dtype)
+        return value if dtype in (FLOAT, *_INTEGERS) else self._add("convert", value, dtype=FLOAT)
+
+    def operator(self, name: str, *xs: int) -> int:
+        return self._add("operator", *xs, constant=f"__{name}__")
 
     def offset(self, address: int, index: int, stride: int) -> int:
         step = self.apply("mul", INT, index, self.constant(stride, INT))
@@ -148,7 +164,7 @@ class Registers:
             return result if name in _OPERATORS else self.convert(result, INT, dtype)
         match name:
             case _ if name in _OPERATORS:
-                return self._add("operator", *xs, constant=f"__{_OPERATORS[name]}__")
+                return self.operator(_OPERATORS[name], *xs)
             case _ if name in _FUNCTIONS:
                 return self._add("function", x, constant=_FUNCTIONS[name])
             case _ if name in _ACTIVATIONS:
@@ -160,12 +176,11 @@ class Registers:
             case "div" if is_float:
                 return self._add("divide", *xs)
             case "rem" if is_float:
-                return self._add("operator", *xs, constant="__mod__")
+                return self.operator("mod", *xs)
             case "div" | "rem":  # With XLA's results for a divisor of 0.
                 is_zero = of("eq", xs[1], number(0))
-                operator = "__floordiv__" if name == "div" else "__mod__"
                 divisor = self.select(is_zero, xs[1], number(1))
-                result = self._add("operator", x, divisor, constant=operator)
+                result = self.operator("floordiv" if name == "div" else "mod", x, divisor)
                 return self.select(is_zero, result, of("not", number(0)) if name == "div" else x)
             case "neg":
                 return of("mul", x, number(-1)) if is_float else of("sub", number(0), x)

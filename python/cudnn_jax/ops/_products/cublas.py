@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import DotAlgorithmPreset
 
-from cudnn_jax._primitive import ffi
+from cudnn_jax._primitive import config, ffi
 from cudnn_jax._runtime import native
 from cudnn_jax._runtime.step import Unsupported
 
@@ -30,6 +30,8 @@ def in_fp8(
 
     `sizes` are M, K and N. Unless it `is_precise`, a sum has less than float32's precision.
     """
+    if config.current().device is not None:  # The call is from outside JAX, and has no XLA.
+        return plain
     # XLA refuses the algorithm for a vector, which is what a shard may be left with.
     is_matrix = all(isinstance(size, int) and size > jax.device_count() for size in sizes)
     if not (is_matrix and jnp.float8_e4m3fn in dtypes and _has_tensor_cores()):

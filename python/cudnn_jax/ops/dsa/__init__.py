@@ -1,5 +1,8 @@
 """The steps of DeepSeek sparse attention."""
 
+import typing as _typing
+
+from cudnn_jax.ops import _variants
 from cudnn_jax.ops.dsa._compressor.api import compressor_backward_jax, compressor_forward_jax
 from cudnn_jax.ops.dsa._indexer.api import (
     indexer_backward_jax,
@@ -27,3 +30,8 @@ __all__ = [
     "sparse_attention_weights_forward_jax",
     "top_k_forward_jax",
 ]
+
+_variants.add_to(globals())
+if _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _typing.Callable[..., _typing.Any]: ...

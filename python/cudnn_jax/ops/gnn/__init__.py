@@ -1,5 +1,8 @@
 """Aggregation and attention over the edges of a graph."""
 
+import typing as _typing
+
+from cudnn_jax.ops import _variants
 from cudnn_jax.ops.gnn._aggregation.api import (
     Aggregation,
     agg_simple_backward_jax,
@@ -35,3 +38,8 @@ __all__ = [
     "mha_simple_backward_jax",
     "mha_simple_forward_jax",
 ]
+
+_variants.add_to(globals())
+if _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _typing.Callable[..., _typing.Any]: ...

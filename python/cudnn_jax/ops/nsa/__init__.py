@@ -1,5 +1,8 @@
 """The steps of native sparse attention."""
 
+import typing as _typing
+
+from cudnn_jax.ops import _variants
 from cudnn_jax.ops.nsa._compression_attention.api import (
     compression_attention_backward_jax,
     compression_attention_forward_jax,
@@ -23,3 +26,8 @@ __all__ = [
     "sliding_window_attention_forward_jax",
     "top_k_reduction_forward_jax",
 ]
+
+_variants.add_to(globals())
+if _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _typing.Callable[..., _typing.Any]: ...

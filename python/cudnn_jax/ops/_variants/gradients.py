@@ -1,0 +1,92 @@
+"""`jax.vjp` of a call from outside JAX, as two calls."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cudnn_jax.graph._program import Atom, Constant, Program
+from cudnn_jax.ops._variants import calls
+from cudnn_jax.ops._variants.calls import Call, Signature
+
+_RESHAPES = "squeeze", "broadcast_in_dim", "stop_gradient"
+
+
+class Differentiated:
+    """By the inputs at the places `wanted`.
+
+    `forward` gives the function's results, and then those residuals that are neither among them nor
+    among its inputs. `kept` are the places, in its inputs and results, that the backward pass takes.
+    """
+
+    def __init__(self, signature: Signature, wanted: Sequence[int]) -> None:
+        self.signature, self.wanted = signature, wanted
+        inputs = calls.input_types(signature)
+        program = calls.trace(signature, self._with_residuals, inputs)
+        results, residuals = program.outputs[: self.count], program.outputs[self.count :]
+        sources = _sources(program)
+        found: list[Atom] = [*range(len(inputs)), *(sources.get(x, x) for x in results)]
+        self._residuals: list[Any] = []
+        for x in residuals:
+            if isinstance(x, Constant):
+                self._residuals.append(x.value)
+                continue
+            if (source := sources.get(x, x)) not in found:
+                found.append(source)
+                results += (x,)
+            self._residuals.append((found.index(source), program.types[x].shape))
+        self.forward = Call(signature, inputs, dataclasses.replace(program, outputs=results))
+        self.kept = sorted({x[0] for x in self._residuals if isinstance(x, tuple)})
+        self.backward = functools.cache(self._backward)
+
+    def _with_residuals(self, *arrays: jax.Array) -> list[jax.Array]:
+        def of_wanted(moving: dict[int, jax.Array]) -> list[jax.Array]:
+            results, self.outline = self.signature.apply(
+                list((dict(enumerate(arrays)) | moving).values())
+            )
+            return results
+
+        results, pull_back = jax.vjp(of_wanted, {place: arrays[place] for place in self.wanted})
+        residuals, self._pull_back = jax.tree.flatten(pull_back)
+        self.count = len(results)
+        return [*results, *residuals]
+
+    def _backward(self, moved: tuple[int, ...]) -> Call:
+        """It takes what was `kept`, and the cotangents of the results at the places `moved`."""
+
+        def zero(t: Any) -> Any:
+            is_real = jnp.issubdtype(t.dtype, jnp.floating)
+            return jnp.zeros_like(t) if is_real else np.zeros(t.shape, jax.dtypes.float0)
+
+        def gradients(*arrays: jax.Array) -> list[jax.Array]:
+            kept = dict(zip(self.kept, arrays, strict=False))
+            residuals = [
+                kept[x[0]].reshape(x[1]) if isinstance(x, tuple) else x for x in self._residuals
+            ]
+            given = dict(zip(moved, arrays[len(kept) :], strict=True))
+            cotangents = [given[i] if i in given else zero(t) for i, t in enumerate(results)]
+            (found,) = jax.tree.unflatten(self._pull_back, residuals)(cotangents)
+            return [found[place] for place in self.wanted]
+
+        results, every = (
+            self.forward.results[: self.count],
+            [*self.forward.inputs, *self.forward.results],
+        )
+        inputs = [every[place] for place in self.kept] + [results[place] for place in moved]
+        return Call(self.signature, inputs, calls.trace(self.signature, gradients, inputs))
+
+
+def _sources(program: Program) -> dict[Atom, Atom]:
+    """For each variable that is another in a new shape, that other."""
+    sources: dict[Atom, Atom] = {}
+    for each in program.instructions:
+        name = each.primitive.name
+        if name in _RESHAPES or (name == "reshape" and not dict(each.params)["dimensions"]):
+            old, new = program.types_of(each)
+            if isinstance(each.inputs[0], int) and old.size == new.size:
+                sources[each.outputs[0]] = sources.get(each.inputs[0], each.inputs[0])
+    return sources

@@ -1,0 +1,219 @@
+"""The PyTorch variant of an op. Only its first call imports this.
+
+Each op is an operator that takes the call's tensors, and a key to the rest. So torch.compile sees
+one node, and gives each shape a program of its own, as it has plans of its own.
+"""
+
+import functools
+import itertools
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from cudnn_jax._primitive import config
+from cudnn_jax._runtime.sequence import ALIGNMENT
+from cudnn_jax._runtime.step import digest
+from cudnn_jax.ops._variants import arguments, calls
+from cudnn_jax.ops._variants.calls import Call, Signature
+from cudnn_jax.ops._variants.gradients import Differentiated
+
+_library = torch.library.Library("cudnn_jax", "FRAGMENT")
+_defining = threading.Lock()
+_signatures: dict[str, tuple[Signature, tuple[int, ...]]] = {}
+"""By key, with the places of the inputs that need gradients. Compiled programs hold the keys."""
+
+
+def call(function: Callable[..., Any], inputs: Any, options: Any, results: Any) -> Any:
+    tensors: list[torch.Tensor] = []
+    outline = arguments.split((inputs, options), torch.is_tensor, tensors)
+    learns, is_compiling = torch.is_grad_enabled(), torch.compiler.is_compiling()
+    types = tuple(
+        [
+            (
+                tuple([operator.index(size) for size in x.shape]) if is_compiling else x.shape,
+                x.dtype,
+                x.device,
+                learns and x.requires_grad,
+            )
+            for x in tensors
+        ]
+    )
+    name, key, found = _register(function, outline, types)
+    operators = getattr(torch.ops.cudnn_jax, name)
+    if results is None:
+        return arguments.join(found, iter(operators.default(tensors, key)))
+    written: list[torch.Tensor] = []
+    arguments.split(results, torch.is_tensor, written)
+    if learns and any(x.requires_grad for x in (*tensors, *written)):
+        raise ValueError("results must be None in a call that needs gradients")
+    operators.into(tensors, written, key)
+    return arguments.join(found, iter(written))
+
+
+@torch.compiler.assume_constant_result
+def _register(function: Any, outline: Any, types: Any) -> tuple[str, str, Any]:
+    """The operator's name, the call's key, and the outline of its results."""
+    try:
+        return _registered(Signature.now(function, outline, types, 0))
+    except TypeError:
+        calls.check_values(function, outline, "a torch.Tensor")
+        raise
+
+
+@functools.lru_cache(calls.CACHED_CALLS)
+def _registered(given: Signature) -> tuple[str, str, Any]:
+    calls.check_values(given.function, given.outline, "a torch.Tensor")
+    described: Any = given.types
+    names, devices = calls.array_names(given.function, given.outline), [t[2] for t in described]
+    for name, device in zip(names, devices, strict=True):
+        if device.type != ("cpu" if config.current().emulate else "cuda"):
+            raise ValueError(
+                f"{name} must be on a CUDA device, or in emulation on the CPU, got {device}"
+            )
+        if device != devices[0]:
+            raise ValueError(f"{name} is on {device}, and {names[0]} on {devices[0]}")
+    signature = given._replace(
+        types=tuple((tuple(shape), arguments.dtype_name(dtype)) for shape, dtype, *_ in described),
+        device=(devices[0].index or 0) if devices else 0,
+    )
+    is_forward = signature.name.endswith("_forward")
+    entry = signature, tuple(place for place, t in enumerate(described) if t[3] and is_forward)
+    with _defining:
+        _define(signature.name)
+        # PyTorch's caches on disk hold the key, so it must mean the same in any process.
+        text = repr((signature.name, *signature[1:], entry[1]))
+        keys = (digest(f"{text}{number}") for number in itertools.count())
+        key = next(key for key in keys if _signatures.setdefault(key, entry) == entry)
+    return (
+        signature.name,
+        key,
+        _differentiated(key).outline if entry[1] else calls.traced(signature)[1],
+    )
+
+
+@functools.lru_cache(calls.CACHED_CALLS)
+def _differentiated(key: str) -> Differentiated:
+    return Differentiated(*_signatures[key])
+
+
+class _Prepared(NamedTuple):
+    call: Call
+    inputs: list[tuple[tuple[int, ...], torch.dtype]]
+    results: list[tuple[tuple[int, ...], torch.dtype]]
+
+
+@functools.lru_cache(calls.CACHED_CALLS)
+def _prepared(key: str) -> _Prepared:
+    """The key of a backward pass is its forward pass's, and the results that have cotangents."""
+    forward, *moved = key.split(":")
+    if forward not in _signatures:
+        raise RuntimeError(
+            "this call of cudnn-jax was traced in another process, and cannot be stored. "
+            "Run or compile the model's Python here."
+        )
+    signature, wanted = _signatures[forward]
+    if moved:
+        found = _differentiated(forward).backward(tuple(map(int, moved)))
+    else:
+        found = _differentiated(forward).forward if wanted else calls.traced(signature)[0]
+    inputs, results = (
+        [(t.shape, getattr(torch, t.dtype.name)) for t in each]
+        for each in (found.inputs, found.results)
+    )
+    return _Prepared(found, inputs, results)
+
+
+def _allocate(tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
+    _, inputs, results = _prepared(key)
+    if [(x.shape, x.dtype) for x in tensors] != inputs:
+        raise ValueError(f"this call was traced for {inputs}, and is given other tensors")
+    return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in results]
+
+
+def _run(tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
+    results = _allocate(tensors, key)
+    _launch(_prepared(key).call, [_dense(x) for x in tensors], results)
+    return results
+
+
+def _run_into(tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor], key: str) -> None:
+    found, inputs, types = _prepared(key)
+    if [(x.shape, x.dtype) for x in (*tensors, *results)] != inputs + types:
+        given = [(tuple(x.shape), x.dtype) for x in results]
+        raise ValueError(f"results must hold tensors of {types}, got {given}")
+
+    def names() -> list[str]:
+        own = (f"results[{place}]" for place in range(len(results)))
+        return [*calls.array_names(*found.signature[:2]), *own]
+
+    read, written = [_dense(x) for x in tensors], [_dense(x) for x in results]
+    _launch(found, read, written, names)
+    for result, dense in zip(results, written, strict=True):
+        if dense is not result:
+            result.copy_(dense)
+
+
+def _dense(x: torch.Tensor) -> torch.Tensor:
+    if x.is_contiguous() and not x.data_ptr() % ALIGNMENT:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _launch(found: Call, inputs: list[Any], results: list[Any], names: Any = None) -> None:
+    """With `names`, it checks for overlaps."""
+    every, signature = inputs + results, found.signature
+    device = -1 if signature.settings.emulate else signature.device
+    if any(x.get_device() != device for x in every):
+        raise ValueError(f"all tensors must be on one device, got {[x.device for x in every]}")
+    addresses, size = [x.data_ptr() for x in every], found.workspace_bytes
+    # Freed on return, which is safe since the allocator reuses it only on this stream.
+    workspace = every[0].new_empty(size, dtype=torch.uint8) if size else None
+    scratch = 0 if workspace is None else workspace.data_ptr()
+    if names:
+        found.check_apart(addresses, scratch, names)
+    found.launch(
+        addresses, scratch, 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device)
+    )
+
+
+def _keep(ctx: Any, inputs: Any, output: Any) -> None:
+    tensors, ctx.key = inputs
+    ctx.count = len(tensors)
+    ctx.set_materialize_grads(False)
+    if ":" not in ctx.key and _signatures[ctx.key][1]:
+        both, every = _differentiated(ctx.key), [*tensors, *output]
+        ctx.save_for_backward(*(every[place] for place in both.kept))
+        ctx.mark_non_differentiable(*output[both.count :])
+
+
+def _pull_back(name: str, ctx: Any, cotangents: Any) -> tuple[list[Any], None]:
+    if ":" in ctx.key or not _signatures[ctx.key][1]:
+        raise NotImplementedError(
+            f"{name} has no second derivative in PyTorch. Its _jax variant has."
+        )
+    both = _differentiated(ctx.key)
+    moved = {i: x for i, x in enumerate(cotangents[: both.count]) if x is not None}
+    gradients = {}
+    if moved:
+        key, tensors = ":".join([ctx.key, *map(str, moved)]), [*ctx.saved_tensors, *moved.values()]
+        found = getattr(torch.ops.cudnn_jax, f"{name}_vjp").default(tensors, key)
+        gradients = dict(zip(both.wanted, found, strict=True))
+    return [gradients.get(place) for place in range(ctx.count)], None
+
+
+@functools.cache
+def _define(name: str) -> None:
+    for each in (name, f"{name}_vjp"):
+        _library.define(f"{each}(Tensor[] tensors, str key) -> Tensor[]")
+        _library.impl(each, _run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"cudnn_jax::{each}", _allocate, lib=_library)
+        backward = functools.partial(_pull_back, name)
+        torch.library.register_autograd(
+            f"cudnn_jax::{each}", backward, setup_context=_keep, lib=_library
+        )
+    _library.define(f"{name}.into(Tensor[] tensors, Tensor(a!)[] results, str key) -> ()")
+    _library.impl(f"{name}.into", _run_into, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"cudnn_jax::{name}.into", lambda *_: None, lib=_library)
