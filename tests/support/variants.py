@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from cudnn_jax import ops, standalone
 from tests.support import machine
 from tests.support.graphs import EdgeList
+from tests.support.own_kernels import assert_rounded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,9 +66,7 @@ class Memory:
     def __init__(self):
         self.xp = np
         if machine.HAS_GPU:
-            import cupy
-
-            self.xp = cupy
+            self.xp = pytest.importorskip("cupy")
         self.owners = {}
 
     def empty(self, t):
@@ -104,6 +104,20 @@ class Memory:
         launch, results = self.bind(function, *inputs, **options)
         launch(stream=0)
         return jax.tree.map(self.get, results)
+
+
+def assert_equal(actual, expected, roundings=4):
+    """To the bit, or where XLA and our compiler round or add differently, nearly."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (a.shape, a.dtype) == (e.shape, e.dtype)
+        is_real = jnp.issubdtype(e.dtype, jnp.floating)
+        is_near = np.isfinite(e) if is_real else np.zeros(e.shape, bool)
+        np.testing.assert_array_equal(
+            *(x[~is_near].astype(float if is_real else x.dtype) for x in (a, e))
+        )
+        if is_near.any():
+            assert_rounded(a[is_near], e[is_near], roundings)
 
 
 def ints(x):

@@ -53,7 +53,7 @@ def schedule(
     launches: Sequence[Launch], inputs: Sequence[Buffer], outputs: Sequence[Buffer]
 ) -> Schedule:
     """Each buffer is written by one launch. Those that are never live together share memory."""
-    launches = _needed(launches, outputs)
+    launches = _needed(_without_repeats(launches, outputs), outputs)
     homes, overwritten = _homes(launches, inputs, outputs)
     touched = [
         [
@@ -82,6 +82,18 @@ def schedule(
     size = max((offset + buffer.nbytes for buffer, offset in offsets.items()), default=0)
     in_place = frozenset((starts[old][0], starts[new][0]) for old, new in overwritten)
     return Schedule(entries, constants, size, in_place)
+
+
+def _without_repeats(launches: Sequence[Launch], outputs: Sequence[Buffer]) -> list[Launch]:
+    twins, firsts, kept = dict[Buffer, Buffer](), dict[object, Launch](), []
+    for launch in launches:
+        operands = tuple(Place(twins.get(buffer, buffer), at) for buffer, at in launch.operands)
+        first = firsts.setdefault((repr(launch.step), operands), launch)
+        if first is launch or any(result in outputs for result in launch.results):
+            kept.append(launch._replace(operands=operands))
+        else:
+            twins |= zip(launch.results, first.results, strict=True)
+    return kept
 
 
 def _needed(launches: Sequence[Launch], outputs: Sequence[Buffer]) -> list[Launch]:

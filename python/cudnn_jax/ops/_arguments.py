@@ -94,13 +94,13 @@ def positive(name: str, value: Any) -> float:
     return converted
 
 
-def integer(name: str, value: Any, lowest: int) -> int:
+def integer(name: str, value: Any, lowest: int, highest: int = 2**31 - 1) -> int:
     try:
         converted = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an int, known while tracing, got {value!r}") from None
-    if not lowest <= converted < 2**31:
-        raise ValueError(f"{name} must be from {lowest} to 2**31 - 1, got {value!r}")
+    if not lowest <= converted <= highest:
+        raise ValueError(f"{name} must be from {lowest} to {highest}, got {value!r}")
     return converted
 
 
@@ -113,7 +113,7 @@ def scalar(name: str, x: Any) -> jax.Array:
 
 
 def integers(name: str, x: Any) -> jax.Array:
-    if (given := _host_integers(x)) is not None:
+    if (given := host_integers(x)) is not None:
         held = jax.dtypes.canonicalize_dtype(given.dtype)
         if (given.astype(held) != given).any():
             raise ValueError(f"{name} must fit in {held}, unless jax_enable_x64 is set")
@@ -125,12 +125,12 @@ def integers(name: str, x: Any) -> jax.Array:
 
 def indices(name: str, x: Any) -> jax.Array:
     """As int32. Wider values are clipped, so that none wraps around into range."""
-    if (x_on_host := _host_integers(x)) is not None:
+    if (x_on_host := host_integers(x)) is not None:
         return jnp.asarray(_saturated(x_on_host))
     return _saturated(integers(name, x))
 
 
-def _host_integers(x: Any) -> np.ndarray | None:
+def host_integers(x: Any) -> np.ndarray | None:
     """Before JAX drops their upper halves."""
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
         return None
@@ -157,12 +157,15 @@ def prng_key(name: str, key: Any) -> jax.Array:
 
 
 def exactly(name: str, x: Any, shape: Sequence[int], dtype: Any, like: str) -> jax.Array:
-    x = array(name, x)
+    has_type(name, x := array(name, x), shape, dtype, like)
+    return x
+
+
+def has_type(name: str, x: Any, shape: Sequence[int], dtype: Any, like: str) -> None:
     if x.shape != tuple(shape):
         raise ValueError(f"{name} must have the shape of {like}, {tuple(shape)}, got {x.shape}")
     if x.dtype != dtype:
         raise TypeError(f"{name} must have the dtype of {like}, {dtype}, got {x.dtype}")
-    return x
 
 
 def require_broadcast(name: str, given: Sequence[int], shape: Sequence[int], layout: str) -> None:

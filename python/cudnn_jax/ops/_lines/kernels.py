@@ -26,6 +26,8 @@ def _line(registers, terms, LINE: tl.constexpr):
         return tl.load(terms[LINE.constant].to(tl.pointer_type(DTYPE)) + a)
     elif KIND == "convert":
         return a.to(DTYPE)
+    elif KIND == "bitcast":
+        return a.to(DTYPE, bitcast=True)
     elif KIND == "select":
         return tl.where(registers[LINE.c], b, a)
     elif KIND == "operator":

@@ -94,6 +94,9 @@ class Registers:
             return self.convert(value, "int8", dtype)
         return value if dtype in (FLOAT, *_INTEGERS) else self._add("convert", value, dtype=FLOAT)
 
+    def bitcast(self, x: int, target: str) -> int:
+        return self._add("bitcast", x, dtype=target)
+
     def operator(self, name: str, *xs: int) -> int:
         return self._add("operator", *xs, constant=f"__{name}__")
 

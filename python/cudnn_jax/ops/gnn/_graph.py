@@ -70,24 +70,33 @@ class CscGraph:
         num_dst_nodes: int | None = None,
         *,
         mask: ArrayLike | None = None,
+        to_device: Callable[[np.ndarray], Any] | None = None,
     ) -> Self:
         """From the ends of each edge, in any order: Jraph's fields, or PyG's `*edge_index`.
 
         Arrays with a row for each edge keep that order. An edge is padding if either end is -1, or
         where `mask` is False. Another node out of range raises `ValueError`, or if the arrays are
         traced, also makes its edge padding. `num_dst_nodes` is by default `num_src_nodes`.
+
+        For the PyTorch and `_standalone` variants, give lists on the host and a `to_device`, such as
+        `cupy.asarray`. NumPy then sorts them, and the graph holds what that makes of its arrays.
         """
         sources = _count("num_src_nodes", num_src_nodes)
         targets = sources if num_dst_nodes is None else _count("num_dst_nodes", num_dst_nodes)
         first = _vector("senders", senders)
         lists = [first, _vector("receivers", receivers, len(first))]
         if mask is not None:
-            checked = check.exactly("mask", mask, first.shape, jnp.dtype(bool), "a mask of edges")
-            lists.append(np.asarray(mask, np.int8) if _is_concrete(mask) else checked.astype(int))
+            flags = np.asarray(mask) if _is_concrete(mask) else jnp.asarray(mask)
+            check.has_type("mask", flags, first.shape, jnp.dtype(bool), "a mask of edges")
+            lists.append(flags.astype(np.int8))
         if _is_concrete(lists):
             _check_ends(sources, targets, *lists)
-        arrays = _sorted(ends.from_edges, lists, sources=sources, destinations=targets)
-        return cls._of(arrays, sources)
+        sizes = {"sources": sources, "destinations": targets}
+        if to_device is None:
+            return cls._of(_sorted(ends.from_edges, lists, **sizes), sources)
+        if not _is_concrete(lists):
+            raise ValueError("to_device must be None for lists that are traced")
+        return cls._of(jax.tree.map(to_device, ends.on_the_host(*lists, **sizes)), sources)
 
     @classmethod
     def from_scipy(cls, matrix: Any) -> Self:
@@ -176,16 +185,15 @@ def _sorted(build: Callable[..., Arrays], lists: list[Any], **sizes: int) -> Arr
 
 
 def _count(name: str, given: Any) -> int:
-    if (count := check.integer(name, given, 0)) > _MOST:
-        raise ValueError(f"{name} must be at most {_MOST}, got {count}")
-    return count
+    return check.integer(name, given, 0, _MOST)
 
 
 def _vector(name: str, given: Any, size: int | None = None) -> Any:
     """In NumPy if it is concrete."""
     is_empty = isinstance(given, list | tuple) and not given
     given = np.zeros(0, int) if is_empty else given
-    x = check.indices(name, given)
+    x: Any = check.host_integers(given)  # Asking JAX would start a back end.
+    x = check.indices(name, given) if x is None else x
     if jax.export.is_symbolic_dim(x.size):
         raise ValueError(f"{name} must have a fixed size.")
     if x.ndim != 1 or len(x) > _MOST or size not in (None, len(x)):

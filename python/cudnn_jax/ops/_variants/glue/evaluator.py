@@ -17,6 +17,7 @@ from cudnn_jax.ops._variants.glue.rewrites import REWRITES
 from cudnn_jax.ops._variants.glue.values import Reader, Value
 
 _REDUCTIONS = {"sum": "add", "max": "max", "min": "min", "or": "max", "and": "min"}
+_WORDS = {"float32", "int32", "uint32"}
 _MOST_TURNS = 4096
 _CHEAP_TERMS, _REPEATS, _SMALL = 8, 16, 2**16
 
@@ -70,7 +71,7 @@ class Evaluator(Launches):
                 return self._scan(params, xs, types)
             case "sort":
                 return self.sort(xs, params)
-            case "bitcast_convert_type":
+            case "bitcast_convert_type" if not {xs[0].dtype, out.dtype.name} <= _WORDS:
                 return [values.stored(out.shape, out.dtype.name, self.in_memory(xs)[0].place)]
             case "scatter" | "scatter-add":
                 return [self._scatter(params, self._fitted(xs), adds=name != "scatter")]

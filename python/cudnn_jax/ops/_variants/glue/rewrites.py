@@ -38,6 +38,14 @@ def _position_of(extreme: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     return first
 
 
+def _reduce_precision(x: jax.Array, *, exponent_bits: int, mantissa_bits: int) -> jax.Array:
+    if x.dtype != jnp.float32 or exponent_bits != 8 or mantissa_bits >= 23:
+        raise Unsupported("it only shortens the mantissa of float32")
+    bits, last = x.view(jnp.int32), 1 << (23 - mantissa_bits)
+    rounded = (bits + (last // 2 - 1) + (bits & last != 0).astype(jnp.int32)) & -last
+    return jnp.where(x == x, rounded.view(jnp.float32), x)
+
+
 def _random_bits(key: jax.Array, *, bit_width: int, shape: Any) -> jax.Array:
     """JAX's partitionable Threefry-2x32 (Salmon et al., 2011)."""
     if key.shape != (2,) or bit_width != 32 or not jax.threefry_partitionable.value:
@@ -74,6 +82,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "lt_to": lambda a, b: _in_total_order(lax.lt, a, b),
     "le_to": lambda a, b: _in_total_order(lax.le, a, b),
     "optimization_barrier": lambda *xs: xs,
+    "reduce_precision": _reduce_precision,
     "random_bits": _random_bits,
     "random_wrap": _random_wrap,
 }

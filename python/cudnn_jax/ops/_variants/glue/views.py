@@ -41,6 +41,8 @@ def apply(name: str, params: Mapping[str, Any], xs: Sequence[Value], out: Any) -
             return view(x, shape, strides, sum((shape[axis] - 1) * own[axis] for axis in axes))
         case "iota":
             return _iota(shape, dtype, params["dimension"])
+        case "bitcast_convert_type":
+            return derived(shape, dtype, lambda r, i: r.bitcast(r.element(x, i), dtype), same=xs)
         case "empty":
             return values.stored(shape, dtype)
         case "concatenate":

@@ -1,10 +1,11 @@
 """What each edge is attached to: a node, a type, or a row of features."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from cudnn_jax._primitive.declaration import Arrays
@@ -94,3 +95,21 @@ def from_lists(
         "reverse_order": reverse_order,
         "reverse_destinations": destinations[reverse_order],
     }
+
+
+def on_the_host(
+    senders: Any, receivers: Any, mask: Any = 1, *, sources: int, destinations: int
+) -> Arrays:
+    """`from_edges` in NumPy, for checked lists."""
+
+    def group(ids: Any, is_real: Any, size: int) -> tuple[Any, Any, Any]:
+        keys = np.where(is_real, ids.astype(np.int64), size)
+        order = np.argsort(keys, kind="stable")
+        return np.searchsorted(keys[order], np.arange(size + 1)), order, keys[order]
+
+    is_real = (senders >= 0) & (receivers >= 0) & (mask != 0)
+    offsets, rows, targets = group(receivers, is_real, destinations)
+    origins = np.where(is_real, senders.astype(np.int64), -1)[rows]
+    reverse_offsets, order, _ = group(origins, origins >= 0, sources)
+    found = offsets, origins, targets, rows, reverse_offsets, order, targets[order]
+    return {name: x.astype(np.int32) for name, x in zip(DIMS, found, strict=True)}
