@@ -18,6 +18,7 @@ from benchmarks import (
     flex,
     gnn,
     harness,
+    host_time,
     linear,
     memory_bound,
     nsa,
@@ -50,10 +51,10 @@ def main() -> None:
 
     every_row = all_rows()
     rows = [row for row in every_row if re.search(arguments.filter, row.name)]
-    is_planning = re.search(arguments.filter, "planning")
+    is_planning, is_host = (re.search(arguments.filter, name) for name in ("planning", "host-time"))
     models = [name for name in training.ROWS if re.search(arguments.filter, name)]
-    if not (rows or is_planning or models):
-        names = [*(row.name for row in every_row), *training.ROWS, "planning"]
+    if not (rows or is_planning or is_host or models):
+        names = [*(row.name for row in every_row), *training.ROWS, "planning", "host-time"]
         parser.error(f"no row matches; the rows are {', '.join(names)}")
     if not shutil.which("nvidia-smi"):
         parser.error("there is no NVIDIA driver")
@@ -72,6 +73,8 @@ def main() -> None:
             parser.error(f"{arguments.json} is from {stored['platform']}, JAX {stored['jax']}")
     results |= {"limits": harness.measure_limits(), "planning": lowering or stored.get("planning")}
     results["models"] = stored.get("models", {}) | steps
+    results["host_time"] = host_time.measure() if is_host else stored.get("host_time")
+    print(report.host_table(results["host_time"]) if is_host else "", flush=True)
     results["records"] = stored.get("records", [])
     records = {
         row.name: [r for r in results["records"] if r["row"] == row.name] for row in every_row

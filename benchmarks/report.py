@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks import training
+from benchmarks import host_time, training
 from benchmarks.harness import OURS, ROUNDS, SECONDS_PER_TURN
 from benchmarks.planning import NEW_SHAPES
 from cudnn_jax._primitive.tuning import clock
@@ -53,6 +53,14 @@ M x K x N. Times are in microseconds unless said.
 Not measured yet: {unmeasured}.
 
 {tables}
+
+## Calls from outside JAX
+
+The host's time for a warm forward call of the [other variants](variants.md), on small arrays of
+float16. The first two columns are `_standalone`. Each is the median of {host_rounds} runs of
+{host_calls} calls, which do not wait for the GPU.
+
+{host}
 
 ## Lowering
 
@@ -272,6 +280,13 @@ def planning_table(times: dict[str, dict[str, float]]) -> str:
     return _markdown(lines)
 
 
+def host_table(times: dict[str, dict[str, float]]) -> str:
+    callers = [*dict.fromkeys(caller for each in times.values() for caller in each)]
+    lines = [["Op", *callers], ["---", *["--:"] * len(callers)]]
+    lines += [[op, *(str(each.get(name, "")) for name in callers)] for op, each in times.items()]
+    return _markdown(lines)
+
+
 def _markdown(lines: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -284,6 +299,9 @@ def render(results: dict[str, Any]) -> str:
         tables=tables(results["records"]),
         unmeasured=", ".join(f"`{name}`" for name in UNMEASURED),
         planning=planning_table(results["planning"]),
+        host=host_table(results["host_time"]),
+        host_calls=host_time.CALLS,
+        host_rounds=host_time.ROUNDS,
         rounds=ROUNDS,
         model_rounds=training.ROUNDS,
         turn=round(SECONDS_PER_TURN * 1000),

@@ -45,10 +45,17 @@ def test_index_lists_every_public_op():
 def test_op_is_well_named_documented_and_probed(path):
     assert breaches(path) == []
     module, _, name = path.rpartition(".")
-    assert ">>>" in getattr(import_module(module), name).__doc__
-    op = NAME.fullmatch(name)["op"]
-    assert op in _doctor.PROBES
-    assert f"| `{op}_" in (ROOT / "README.md").read_text(), "it has no line in the support table"
+    wanted = ">>>" if name.endswith("_jax") else f"`{name.removesuffix('_standalone')}_jax` on"
+    assert wanted in getattr(import_module(module), name).__doc__
+    assert NAME.fullmatch(name)["op"] in _doctor.PROBES
+
+
+@pytest.mark.parametrize("path", [path for path in INDEX if path.endswith("_forward_jax")])
+def test_support_table_shows_the_variants(path):
+    lines, base = (ROOT / "README.md").read_text().splitlines(), path.removesuffix("_jax")
+    (line,) = (line for line in lines if line.startswith(f"| `{path.rpartition('.')[2]}`"))
+    has_others = {base, f"{base}_standalone"} <= set(INDEX)
+    assert line.endswith("| All |" if has_others else "| `_jax` |")
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,10 @@ SEGMENTS = ints([[0] * 15 + [1] * 20 + [-1] * 5, [2] * 40])
 KEY = np.array([3, 2**32 - 5], np.uint32)
 
 
+def _tilted(score, batch, head, i, j):
+    return score + jnp.take(np.arange(4, dtype=np.float32), head) * (j - i) / 64
+
+
 def _delta_rule(name, channels):
     shapes = [*[(2, 32)] * 3, (2, *channels), (2,)]
     chunks, step = ([(*tokens, *shape) for shape in shapes] for tokens in ((1, 70), (1,)))
@@ -178,6 +182,7 @@ CASES = [
         [Q, KV, KV],
         {"query_segment_ids": SEGMENTS, "key_segment_ids": SEGMENTS, "max_segments": 3},
     ),
+    Case("sdpa", [Q, KV, KV], {"score_mod": _tilted, "softcap": 5.0}),
     Case("flex_attention", [Q, KV, KV, ops.KeyIntervals(3, ints(np.arange(40)[:, None]))]),
     Case("block_sparse_attention", [*[(1, 128, 2, 32)] * 3, ints([[1, -1], [0, 1]])]),
     Case("paged_attention", [(40, 4, 64), (4, 64, 2, 2, 64)], PAGES),

@@ -37,6 +37,14 @@ def test_traced_and_concrete_edge_lists_give_one_graph(seed):
         np.testing.assert_array_equal(traced.indices[begin:end], edges.senders[rows])
 
 
+@pytest.mark.parametrize("edges", [0, 1, 40])
+def test_sorting_on_the_host_gives_the_same_graph(edges):
+    draw = np.random.default_rng(edges)
+    lists, mask = draw.integers(-1, [[7], [5]], (2, edges)), draw.random(edges) < 0.8
+    graphs = (CscGraph.from_edges(*lists, 7, 5, mask=mask, to_device=x) for x in (None, np.array))
+    assert jax.tree.all(jax.tree.map(np.array_equal, *graphs))
+
+
 @pytest.mark.parametrize("form", ["coo", "csr", "csc", "lil"])
 def test_a_scipy_matrix_multiplies_as_its_transpose(form):
     matrix = scipy.sparse.random_array((3, 5), density=0.5, format=form, rng=0)

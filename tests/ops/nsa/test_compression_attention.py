@@ -64,7 +64,7 @@ def test_empty_arrays_and_a_sequence_shorter_than_the_ratio(sizes):
     ("keys", "options", "error", "words"),
     [
         (3, {}, TypeError, "'ratio'"),
-        (3, {"ratio": 2**31 - 1}, ValueError, "ratio must be at most 2**30"),
+        (3, {"ratio": 2**31 - 1}, ValueError, f"ratio must be from 1 to {2**30}"),
         (2, {"ratio": 4}, ValueError, "key must have T // ratio = 3 rows or more, got 2"),
         (4, {"ratio": 4, "segment_ids": np.ones((1, 12), int)}, ValueError, "= 3 rows, got 4"),
         (3, {"ratio": 4, "query_offset": 0}, cudnn_jax.UnsupportedError, "no query_offset"),

@@ -131,6 +131,25 @@ def test_compile_with_changing_shapes_records_and_a_state():
         torch.testing.assert_close(found, (expected.out, expected.state, expected.state))
 
 
+def test_compile_with_changing_options():
+    def pooled(x, size, epsilon):
+        return ops.rms_norm_forward(ops.avg_pool_forward(x, size), epsilon=epsilon)
+
+    torch.compiler.reset()
+    compiled = torch.compile(pooled, fullgraph=True, backend="aot_eager")
+    x = torch.randn(1, 12, 8, device=DEVICE)
+    for options in ((2, 0.5), (3, 2.0), (4, 4.0)):
+        torch.testing.assert_close(compiled(x, *options), pooled(x, *options))
+
+
+def test_autograd_sees_that_results_were_overwritten():
+    x, factor = torch.randn(2, 4, 8, device=DEVICE)
+    product = torch.ones_like(x, requires_grad=True) * (factor := factor.clone())
+    ops.rms_norm_forward(x, results=factor)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+
 def test_results_pass_opcheck_and_may_be_strided():
     x, out = torch.randn(4, 8, device=DEVICE), torch.zeros(8, 4, device=DEVICE).T
     with Recording() as recording:
@@ -166,6 +185,12 @@ def test_a_graph_of_tensors():
     assert ops.gnn.agg_simple_forward(graph, x, aggr="mean").tolist() == [[2.0], [2.5], [0.0]]
 
 
+def test_forward_mode_is_refused():
+    x = torch.randn(4, 8, device=DEVICE)
+    with pytest.raises(NotImplementedError, match="rms_norm_forward has no forward mode"):
+        torch.func.jvp(ops.rms_norm_forward, (x,), (x,))
+
+
 def test_a_second_derivative_is_refused():
     x = torch.randn(4, 8, device=DEVICE, requires_grad=True)
     (d_x,) = torch.autograd.grad(ops.rms_norm_forward(x).sin().sum(), x, create_graph=True)
@@ -188,6 +213,15 @@ def test_bad_arguments(changes, error, words):
     x = torch.randn(4, 8, device=DEVICE)
     with pytest.raises(error, match=re.escape(words)):
         ops.rms_norm_forward(x, **changes(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number", range(2))
+def test_the_manual_runs_and_starts_no_back_end(number):
+    pytest.importorskip("cupy")
+    blocks = re.findall(r"```py\n(.*?)```", (machine.ROOT / "docs/variants.md").read_text(), re.S)
+    check = "from jax._src import xla_bridge\nassert not xla_bridge.backends_are_initialized()"
+    machine.run_python(blocks[number] + check)
 
 
 @pytest.mark.gpu

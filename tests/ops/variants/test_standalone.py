@@ -104,8 +104,8 @@ def test_bad_arguments_launch_nothing(name, change, error, words):
 
 def test_arrays_on_different_devices(monkeypatch):
     given = normalizing(Memory())
-    monkeypatch.setattr(variants, "_devices_of", lambda addresses: [0, 1, 0, 0])
-    with pytest.raises(ValueError, match="weight is on GPU 1, and x on GPU 0"):
+    monkeypatch.setattr(variants, "_devices_of", lambda addresses: [0, 0, 1, 0])
+    with pytest.raises(ValueError, match=r"results is on GPU 1, and (x|weight) on GPU 0"):
         ops.instance_norm_forward_standalone(**given)
 
 
@@ -162,7 +162,8 @@ def test_no_back_end_starts_and_pytorch_is_not_imported():
         with contextlib.nullcontext() if sys.argv[1] == "True" else cudnn_jax.testing.emulate():
             for name, inputs in calls.items():
                 module = ops.gnn if name == "agg_simple" else ops
-                forward, backward = (getattr(module, f"{name}_{x}ward_standalone") for x in ("for", "back"))
+                forward = getattr(module, f"{name}_forward_standalone")
+                backward = getattr(module, f"{name}_backward_standalone")
                 out, saved = standalone.query(forward, *inputs, return_residual=True).results
                 standalone.query(backward, out, out, saved, *inputs)
         assert not xla_bridge.backends_are_initialized() and "torch" not in sys.modules

@@ -49,9 +49,7 @@ class Sequences(NamedTuple):
 
 def tokens(name: str, given: Any) -> int:
     """A number of them, to which a position can be added in int32."""
-    if (count := check.integer(name, given, 1)) > 2**30:
-        raise ValueError(f"{name} must be at most 2**30, got {count}")
-    return count
+    return check.integer(name, given, 1, 2**30)
 
 
 def parse(

@@ -26,17 +26,20 @@ def split(x: Any, is_array: Callable[[Any], bool], arrays: list[Any]) -> Outline
     if kind is not dict and is_array(x):
         arrays.append(x)
         return None
-    if kind is dict or has_fields(x):
-        fields = x if kind is dict else x.__dict__
-        return "fields", kind, tuple([(n, split(fields[n], is_array, arrays)) for n in fields])
+    if kind is dict:
+        return "fields", kind, tuple([(n, split(x[n], is_array, arrays)) for n in x])
+    if names := _field_names(x):
+        return "fields", kind, tuple([(n, split(getattr(x, n), is_array, arrays)) for n in names])
     if isinstance(x, np.ndarray | jax.Array):
         return "foreign", kind, None
     return "value", kind, x
 
 
-def has_fields(x: Any) -> bool:
-    is_record = hasattr(x, "__dataclass_fields__") and not callable(x)
-    return is_record or hasattr(type(x), "tree_unflatten")
+def _field_names(x: Any) -> Any:
+    """Of a dataclass, or of a pytree with slots."""
+    if hasattr(type(x), "tree_unflatten"):
+        return getattr(type(x), "__slots__", ())
+    return () if callable(x) else getattr(type(x), "__dataclass_fields__", ())
 
 
 def join(
@@ -54,7 +57,8 @@ def join(
     if kind is dict or hasattr(kind, "__dataclass_fields__"):
         return kind(**fields)
     made = object.__new__(kind)
-    made.__dict__.update(fields)
+    for name, value in fields.items():
+        setattr(made, name, value)
     return made
 
 
@@ -76,7 +80,7 @@ def leaves(outline: Outline, name: str) -> Iterator[tuple[str, Outline]]:
 def dtype_name(dtype: Any) -> str:
     """Of JAX's, NumPy's or PyTorch's. Raises `TypeError`."""
     found = jnp.dtype(str(dtype).removeprefix("torch.") if is_of_torch(dtype) else dtype)
-    if dtype is None or not (jnp.issubdtype(found, jnp.number) or found == bool):
+    if dtype is None or not (jnp.issubdtype(found, jnp.number) or found.name == "bool"):
         raise TypeError(f"{dtype} is no dtype of numbers")
     return found.name
 

@@ -20,7 +20,7 @@ class Differentiated:
     """By the inputs at the places `wanted`.
 
     `forward` gives the function's results, and then those residuals that are neither among them nor
-    among its inputs. `kept` are the places, in its inputs and results, that the backward pass takes.
+    among its inputs. `kept` are the places, in its inputs and results, of what `backward` takes.
     """
 
     def __init__(self, signature: Signature, wanted: Sequence[int]) -> None:

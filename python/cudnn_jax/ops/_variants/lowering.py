@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -80,8 +80,8 @@ class _Lowering(Evaluator):
             return self.trace(functools.partial(lanes.define, call), xs)
         decision, refusals = tuning.recall(call, types), {}
         for name in choice.candidates(call, types, decision):
-            named = call.replace(settings=dataclasses.replace(call.settings, implementation=name))
-            launcher = Launcher(named, on_gpu, decision.engines)
+            settings = dataclasses.replace(call.settings, implementation=cast(Any, name))
+            launcher = Launcher(call.replace(settings=settings), on_gpu, decision.engines)
             try:
                 if name in decision.wrong:
                     raise Unsupported("its results differ from the definition's")

@@ -6,12 +6,13 @@ one node, and gives each shape a program of its own, as it has plans of its own.
 
 import functools
 import itertools
-import operator
 import threading
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from cudnn_jax._primitive import config
 from cudnn_jax._runtime.sequence import ALIGNMENT
@@ -24,36 +25,65 @@ _library = torch.library.Library("cudnn_jax", "FRAGMENT")
 _defining = threading.Lock()
 _signatures: dict[str, tuple[Signature, tuple[int, ...]]] = {}
 """By key, with the places of the inputs that need gradients. Compiled programs hold the keys."""
+_compiled = SimpleNamespace()
+"""By key, what is no constant to torch.compile. It would not see a dict grow while it traces."""
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
 def call(function: Callable[..., Any], inputs: Any, options: Any, results: Any) -> Any:
     tensors: list[torch.Tensor] = []
     outline = arguments.split((inputs, options), torch.is_tensor, tensors)
     learns, is_compiling = torch.is_grad_enabled(), torch.compiler.is_compiling()
-    types = tuple(
-        [
-            (
-                tuple([operator.index(size) for size in x.shape]) if is_compiling else x.shape,
-                x.dtype,
-                x.device,
-                learns and x.requires_grad,
-            )
-            for x in tensors
-        ]
-    )
-    name, key, found = _register(function, outline, types)
-    operators = getattr(torch.ops.cudnn_jax, name)
+    types = tuple([(x.shape, x.dtype, x.device, learns and x.requires_grad) for x in tensors])
+    if is_compiling:
+        key = _constant_key(function, *_specialized((outline, types)))
+        name, found = getattr(_compiled, key)
+    else:
+        name, key, found = _register(function, outline, types)
+        if forward_ad._current_level >= 0:  # PyTorch would drop the tangents.
+            raise NotImplementedError(f"{name} has no forward mode in PyTorch")
     if results is None:
-        return arguments.join(found, iter(operators.default(tensors, key)))
+        if is_compiling or not _is_plain(tensors):
+            made = getattr(torch.ops.cudnn_jax, name).default(tensors, key)
+        else:
+            made = _Eager.apply(key, *tensors) if _signatures[key][1] else _run(tensors, key)
+        return arguments.join(found, iter(made))
     written: list[torch.Tensor] = []
     arguments.split(results, torch.is_tensor, written)
     if learns and any(x.requires_grad for x in (*tensors, *written)):
         raise ValueError("results must be None in a call that needs gradients")
-    operators.into(tensors, written, key)
+    if is_compiling or not _is_plain(tensors + written):
+        getattr(torch.ops.cudnn_jax, name).into(tensors, written, key)
+    else:
+        _run_into(tensors, written, key)
     return arguments.join(found, iter(written))
 
 
+def _is_plain(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether nothing wants to see the operator, whose dispatch would double the host's time."""
+    return _PLAIN.issuperset(map(type, tensors)) and not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch.autograd._profiler_enabled()
+    )
+
+
+def _specialized(x: Any) -> Any:
+    """With the present value for each number that torch.compile has made symbolic."""
+    if isinstance(x, tuple):
+        return tuple([_specialized(each) for each in x])
+    is_number = type(x) in (int, float, torch.SymInt, torch.SymFloat)
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(x) if is_number else x
+
+
 @torch.compiler.assume_constant_result
+def _constant_key(function: Any, outline: Any, types: Any) -> str:
+    name, key, found = _register(function, outline, types)
+    setattr(_compiled, key, (name, found))
+    return key
+
+
 def _register(function: Any, outline: Any, types: Any) -> tuple[str, str, Any]:
     """The operator's name, the call's key, and the outline of its results."""
     try:
@@ -154,6 +184,7 @@ def _run_into(tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor], 
     for result, dense in zip(results, written, strict=True):
         if dense is not result:
             result.copy_(dense)
+    torch.autograd.graph.increment_version(results)
 
 
 def _dense(x: torch.Tensor) -> torch.Tensor:
@@ -189,7 +220,8 @@ def _keep(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.mark_non_differentiable(*output[both.count :])
 
 
-def _pull_back(name: str, ctx: Any, cotangents: Any) -> tuple[list[Any], None]:
+def _pull_back(ctx: Any, cotangents: Any) -> tuple[list[Any], None]:
+    name = _signatures[ctx.key.partition(":")[0]][0].name
     if ":" in ctx.key or not _signatures[ctx.key][1]:
         raise NotImplementedError(
             f"{name} has no second derivative in PyTorch. Its _jax variant has."
@@ -199,9 +231,25 @@ def _pull_back(name: str, ctx: Any, cotangents: Any) -> tuple[list[Any], None]:
     gradients = {}
     if moved:
         key, tensors = ":".join([ctx.key, *map(str, moved)]), [*ctx.saved_tensors, *moved.values()]
-        found = getattr(torch.ops.cudnn_jax, f"{name}_vjp").default(tensors, key)
+        is_direct = _is_plain(tensors) and not torch.is_grad_enabled()
+        run = _run if is_direct else getattr(torch.ops.cudnn_jax, f"{name}_vjp").default
+        found = run(tensors, key)
         gradients = dict(zip(both.wanted, found, strict=True))
     return [gradients.get(place) for place in range(ctx.count)], None
+
+
+class _Eager(torch.autograd.Function):
+    """As the operator."""
+
+    @staticmethod
+    def forward(ctx: Any, key: str, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        results = _run(tensors, key)
+        _keep(ctx, (tensors, key), results)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        return None, *_pull_back(ctx, cotangents)[0]
 
 
 @functools.cache
@@ -210,9 +258,8 @@ def _define(name: str) -> None:
         _library.define(f"{each}(Tensor[] tensors, str key) -> Tensor[]")
         _library.impl(each, _run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"cudnn_jax::{each}", _allocate, lib=_library)
-        backward = functools.partial(_pull_back, name)
         torch.library.register_autograd(
-            f"cudnn_jax::{each}", backward, setup_context=_keep, lib=_library
+            f"cudnn_jax::{each}", _pull_back, setup_context=_keep, lib=_library
         )
     _library.define(f"{name}.into(Tensor[] tensors, Tensor(a!)[] results, str key) -> ()")
     _library.impl(f"{name}.into", _run_into, "CompositeExplicitAutograd")

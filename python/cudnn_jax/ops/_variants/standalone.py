@@ -43,7 +43,7 @@ class Pointer:
             ("dtype", arguments.dtype_name, "a dtype"),
         ):
             try:
-                object.__setattr__(self, field, convert(getattr(self, field)))  # type: ignore[no-untyped-call]
+                object.__setattr__(self, field, convert(getattr(self, field)))
             except TypeError:
                 raise TypeError(f"{field} must be {kind}, got {getattr(self, field)!r}") from None
 
@@ -231,9 +231,8 @@ def _device(addresses: list[int], types: Sequence[Any], names: Callable[[], list
                 f"{names()[number]} must be aligned to {ALIGNMENT} bytes, got {address:#x}"
             )
         if device != devices[first]:
-            raise ValueError(
-                f"{names()[number]} is on GPU {device}, and {names()[first]} on GPU {devices[first]}"
-            )
+            other = f"{names()[first]} on GPU {devices[first]}"
+            raise ValueError(f"{names()[number]} is on GPU {device}, and {other}")
     return 0 if first is None else devices[first]
 
 

@@ -41,6 +41,7 @@ class CscGraph:
         rise, and a source out of range has NaN for its features.
     """
 
+    __slots__ = ("_arrays", "_num_src_nodes")
     _arrays: Arrays
     _num_src_nodes: int
 
@@ -78,8 +79,8 @@ class CscGraph:
         where `mask` is False. Another node out of range raises `ValueError`, or if the arrays are
         traced, also makes its edge padding. `num_dst_nodes` is by default `num_src_nodes`.
 
-        For the PyTorch and `_standalone` variants, give lists on the host and a `to_device`, such as
-        `cupy.asarray`. NumPy then sorts them, and the graph holds what that makes of its arrays.
+        For the PyTorch and `_standalone` variants, give lists on the host and a `to_device`, such
+        as `cupy.asarray`. NumPy then sorts them, and the graph holds what that makes of its arrays.
         """
         sources = _count("num_src_nodes", num_src_nodes)
         targets = sources if num_dst_nodes is None else _count("num_dst_nodes", num_dst_nodes)

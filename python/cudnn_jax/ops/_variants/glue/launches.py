@@ -129,7 +129,7 @@ class Launches:
         locate: Callable[[Reader, int], tuple[int, int]],
         adds: bool = False,
     ) -> Value:
-        """`locate` reads the `indices`, and gives an update's index in `x`, and whether it counts."""
+        """`locate` reads `indices`, and gives an update's index in `x`, and whether it counts."""
         if not updates.size:
             return x
         if adds and x.dtype not in ("int32", "uint32", "int64"):
@@ -204,11 +204,14 @@ class Launches:
         results: Sequence[Value],
         earlier: Value | None = None,
     ) -> None:
-        fields = "address", "element", "condition"
-        lines, new = reader.finish(*(getattr(each, name) for each in stores for name in fields))
+        lines, new = reader.finish(
+            *(n for x in stores for n in (x.address, x.element, x.condition))
+        )
         renumbered = tuple(
-            dataclasses.replace(each, **{name: new[getattr(each, name)] for name in fields})
-            for each in stores
+            dataclasses.replace(
+                x, address=new[x.address], element=new[x.element], condition=new[x.condition]
+            )
+            for x in stores
         )
         block = min(kernels.power_of_two(kernels.blocks(size, _PROGRAMS)), _BLOCK // 128) * 128
         block = min(kernels.power_of_two(size), block if size < _BLOCK * _PROGRAMS else _BLOCK)
@@ -231,10 +234,8 @@ class Launches:
         writes = {f"y{number}": x for number, x in enumerate(results)}
         step = kernels.step(
             f"{_KERNELS}:{name}",
-            *(
-                {n: jax.ShapeDtypeStruct((x.nbytes,), "int8") for n, x in each.items()}
-                for each in (reads, writes)
-            ),
+            _as_bytes(reads),
+            _as_bytes(writes),
             grid,
             aliases={"y0": "earlier"} if earlier else None,
             P=problem,
@@ -242,6 +243,10 @@ class Launches:
         if (key := repr(step)) not in self._planned:
             self._planned[key] = self._plan(step)
         self.step(*self._planned[key], list(reads.values()), results)
+
+
+def _as_bytes(xs: dict[str, Value]) -> dict[str, jax.ShapeDtypeStruct]:
+    return {name: jax.ShapeDtypeStruct((x.nbytes,), "int8") for name, x in xs.items()}
 
 
 def _whole(buffer: Buffer) -> Value:

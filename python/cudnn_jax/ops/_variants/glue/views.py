@@ -53,6 +53,7 @@ def apply(name: str, params: Mapping[str, Any], xs: Sequence[Value], out: Any) -
             return _dynamic_slice(x, xs[1:], shape)
         case "gather":
             return _gather(x, xs[1], shape, params)
+    Registers(0).require(name)
     return elementwise(name, params, [broadcast(each, shape) for each in xs], shape, dtype)
 
 
@@ -87,7 +88,6 @@ def broadcast(x: Value, shape: Sequence[int], axes: Sequence[int] | None = None)
 def elementwise(
     name: str, params: Mapping[str, Any], xs: Sequence[Value], shape: Sequence[int], dtype: str
 ) -> Value:
-    Registers(0).require(name)
     if name == "convert_element_type" and xs[0].dtype == dtype:
         return xs[0]
     if name == "convert_element_type" and xs[0].number in (0, 1):

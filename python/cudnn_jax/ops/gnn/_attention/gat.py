@@ -99,7 +99,7 @@ def _into_destinations(request: Request, arrays: Arrays, problem: Problem, **res
 
 def _problem(arrays: Arrays, options: Any, own: Ends, other: Ends) -> Problem:
     x = arrays["src_features"]
-    sizes = own.size, len(own.ids), *x.shape[1:], other.size, x.itemsize
+    sizes = own.size, len(own.ids), x.shape[1], x.shape[2], other.size, x.itemsize
     return Problem(*sizes, *options.activation)
 
 
