@@ -4,6 +4,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -52,7 +53,11 @@ def measure() -> dict[str, dict[str, float]]:
     found = {}
     for op, (inputs, options) in _calls().items():
         arrays = [np.ones(x, np.float16) if isinstance(x, tuple) else x for x in inputs]
-        found[op] = {name: _time(call) for name, call in _callers(op, arrays, options).items()}
+        callers = _callers(op, arrays, options)
+        found[op] = {name: _time(call) for name, call in callers.items()}
+        with ThreadPoolExecutor(1) as pool:  # With new memory, since a graph is kept.
+            call = _callers(op, arrays, options)["Pointers"]
+            found[op]["Pointers, with a second thread"] = pool.submit(_time, call).result()
     return found
 
 

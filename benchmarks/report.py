@@ -57,7 +57,7 @@ Not measured yet: {unmeasured}.
 ## Calls from outside JAX
 
 The host's time for a warm forward call of the [other variants](variants.md), on small arrays of
-float16. The first two columns are `_standalone`. Each is the median of {host_rounds} runs of
+float16. Pointers and CuPy's arrays go to `_standalone`. Each is the median of {host_rounds} runs of
 {host_calls} calls, which do not wait for the GPU.
 
 {host}

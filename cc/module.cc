@@ -102,8 +102,9 @@ NB_MODULE(_extension, module) {
   nb::class_<Sequence>(module, "Sequence")
       .def(
           "launch",
-          [](Sequence& sequence, const Sequence::Addresses& buffers, uintptr_t stream) {
-            sequence.Launch(buffers, reinterpret_cast<CUstream>(stream));
+          [](Sequence& sequence, const Sequence::Addresses& buffers, uintptr_t stream,
+             bool may_capture) {
+            sequence.Launch(buffers, reinterpret_cast<CUstream>(stream), may_capture);
           },
           WithoutGil());
   module.def("sequence", [](int device, const std::vector<Sequence::Entry>& entries, size_t buffers,

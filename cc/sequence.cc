@@ -34,7 +34,7 @@ Sequence::~Sequence() {
   }
 }
 
-void Sequence::Launch(const Addresses& buffers, CUstream stream) {
+void Sequence::Launch(const Addresses& buffers, CUstream stream, bool may_capture) {
   if (buffers.size() != buffers_) {
     throw BadStep(Concat("it takes ", buffers_, " buffers, and has ", buffers.size()));
   }
@@ -42,7 +42,7 @@ void Sequence::Launch(const Addresses& buffers, CUstream stream) {
   std::lock_guard lock(mutex_);
   if (Device::IsCapturing(stream)) {
     pinned_ = shared_from_this();  // The caller's graph reads our constants.
-  } else if (const CUgraphExec graph = GraphFor(buffers)) {
+  } else if (const CUgraphExec graph = GraphFor(buffers, may_capture)) {
     return Device::Launch(graph, stream);
   }
   LaunchEach(buffers, stream);
@@ -63,7 +63,7 @@ void Sequence::LaunchEach(const Addresses& buffers, CUstream stream) const {
 }
 
 // A loop meets the same addresses again, and a graph takes the host less time than cuDNN does.
-CUgraphExec Sequence::GraphFor(const Addresses& buffers) {
+CUgraphExec Sequence::GraphFor(const Addresses& buffers, bool may_capture) {
   if (is_one_kernel_ || launches_.empty()) return nullptr;
   if (replays_.size() == kReplays && !replays_.count(buffers)) {
     // Addresses keep changing, so fewer of them should cost a capture.
@@ -71,7 +71,7 @@ CUgraphExec Sequence::GraphFor(const Addresses& buffers) {
     sightings_needed_ += sightings_needed_ < kReplays ? sightings_needed_ : 0;
   }
   Replay& replay = replays_[buffers];
-  if (++replay.sightings == sightings_needed_) {
+  if (may_capture && ++replay.sightings == sightings_needed_) {
     replay.graph = Device::Capture([&](CUstream stream) { LaunchEach(buffers, stream); });
   }
   return replay.graph.get();

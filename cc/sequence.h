@@ -27,7 +27,8 @@ class Sequence : public std::enable_shared_from_this<Sequence> {
   ~Sequence();
 
   // Only enqueues. If `stream` is being captured, the sequence lives until the process ends.
-  void Launch(const Addresses& buffers, CUstream stream);
+  // With `may_capture`, it makes graphs of its own for addresses that come again.
+  void Launch(const Addresses& buffers, CUstream stream, bool may_capture);
 
  private:
   struct Replay {
@@ -36,7 +37,7 @@ class Sequence : public std::enable_shared_from_this<Sequence> {
   };
 
   void LaunchEach(const Addresses& buffers, CUstream stream) const;
-  CUgraphExec GraphFor(const Addresses& buffers);
+  CUgraphExec GraphFor(const Addresses& buffers, bool may_capture);
 
   Device& device_;
   size_t buffers_;

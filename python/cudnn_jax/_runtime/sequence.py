@@ -48,6 +48,10 @@ class Schedule:
     in_place: frozenset[tuple[int, int]]
     """Pairs of an input and an output that may be one array."""
 
+    @property
+    def touched(self) -> set[int]:
+        return {buffer for entry in self.entries for buffer, _ in entry.places}
+
 
 def schedule(
     launches: Sequence[Launch], inputs: Sequence[Buffer], outputs: Sequence[Buffer]

@@ -7,3 +7,15 @@ from cudnn_jax.ops.gnn._edges import tiles
 def short_chunks(monkeypatch):
     """So that the hub of a small graph is shared out."""
     monkeypatch.setattr(tiles, "_SHORTEST_CHUNK", 8)
+
+
+@pytest.fixture
+def set_cache(monkeypatch):
+    """So that small rows are walked in parts, by two programs that each take several tiles."""
+
+    def to(size):
+        small = {"_LINE_BYTES": 8, "_FEWEST_PROGRAMS": 2, "_MOST_EDGES": 32}
+        for name, value in (small | {"_CACHE_BYTES": size}).items():
+            monkeypatch.setattr(tiles, name, value)
+
+    return to

@@ -55,6 +55,17 @@ def test_values_and_gradients(aggr, sizes, widths, dtype, is_sorted):
         assert_matches(lambda x, run=run: run(**x), functools.partial(dense, edges, aggr), inputs)
 
 
+@pytest.mark.parametrize("aggr", machine.first(["max", "sum", "mean"], 1))
+def test_rows_that_are_walked_in_parts(set_cache, aggr):
+    edges = EdgeList.random(13, 13, 45)
+    set_cache(13 * 4 * 4)
+    inputs = edges.inputs(
+        "float32", node_features=("s", 7), edge_features=("e", 1), concat_features=("n", 1)
+    )
+    run = functools.partial(aggregate, edges.graph, aggr=aggr)
+    assert_matches(lambda x: run(**x), functools.partial(dense, edges, aggr), inputs)
+
+
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize(("aggr", "sign"), [("max", 1), ("min", -1)])
 def test_extremes_keep_nan_and_infinities(aggr, sign, implementation):

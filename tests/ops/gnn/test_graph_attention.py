@@ -9,7 +9,6 @@ import pytest
 from cudnn_jax._runtime import kernels
 from cudnn_jax.ops import gnn
 from cudnn_jax.ops.gnn._attention import op
-from cudnn_jax.ops.gnn._edges import tiles
 from tests.support import machine, own_kernels
 from tests.support.compare import assert_same
 from tests.support.graphs import EdgeList, GraphSuite
@@ -107,7 +106,7 @@ def test_values_and_gradients(kind, sizes, heads, width, dtype, is_full, activat
 
 
 FUSED = [
-    ((6, 4, 40), 3, 5, "float32", {"dropout_mask", "map", "cache"}, "leaky_relu"),
+    ((13, 4, 45), 3, 3, "float32", {"dropout_mask", "map", "cache"}, "leaky_relu"),
     ((4, 6, 30), 2, 8, "bfloat16", {"dst_features"}, "elu"),
     ((60, 40, 900), 8, 32, "float32", {"cache"}, "relu"),
     ((300, 300, 3000), 5, 24, "float32", {"dropout_mask", "dst_features", "cache"}, "tanh"),
@@ -121,11 +120,9 @@ FUSED = [
 @pytest.mark.parametrize(
     ("sizes", "heads", "width", "dtype", "extras", "activation"), machine.first(FUSED, 2)
 )
-def test_gat_on_its_own_kernels(monkeypatch, sizes, heads, width, dtype, extras, activation):
-    if "cache" in extras:  # One head fits, and a program has several tiles.
-        monkeypatch.setattr(tiles, "_CACHE_BYTES", sizes[0] * kernels.power_of_two(width) * 4)
-        monkeypatch.setattr(tiles, "_LINE_BYTES", 16)
-        monkeypatch.setattr(tiles, "_FEWEST_PROGRAMS", 1)
+def test_gat_on_its_own_kernels(set_cache, sizes, heads, width, dtype, extras, activation):
+    if "cache" in extras:  # One head of the sources fits.
+        set_cache(sizes[0] * kernels.power_of_two(width) * 4)
     edges = EdgeList.random(*sizes) if "map" in extras else EdgeList.random(*sizes).sorted()
     inputs, mask = make_inputs("gat", edges, heads, width, dtype), 1
     inputs = {n: x for n, x in inputs.items() if n in extras or n.startswith(("src", "dst_w"))}
@@ -149,6 +146,14 @@ def test_gat_with_large_logits_in_a_long_list():
     out, pull_back = jax.vjp(lambda *x: FORWARD["gat"](graph, *x, implementation="triton"), *inputs)
     assert out == x.max()
     np.testing.assert_array_equal(pull_back(jnp.ones_like(out))[0], x == x.max())
+
+
+def test_gat_shares_gradients_evenly_among_equal_large_logits():
+    graph = gnn.CscGraph.from_edges(np.arange(18), np.arange(18) // 11, 18, 2)
+    scores, x = np.array([[1e4], [1e8], [1.3e9], [-1e9]]), jnp.zeros((18, 4, 1))
+    options = {"dst_features": np.stack([scores] * 2), "implementation": "triton"}
+    d_x = jax.grad(lambda x: FORWARD["gat"](graph, x, 0 * scores, scores**0, **options).sum())(x)
+    np.testing.assert_allclose(d_x.T, np.tile([1 / 11] * 11 + [1 / 7] * 7, (1, 4, 1)), 1e-6)
 
 
 @pytest.mark.parametrize("implementation", ["triton", "xla"])

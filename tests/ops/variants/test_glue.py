@@ -67,6 +67,8 @@ FUNCTIONS = {
         x,
         x.at[:, jnp.array([4, 9, 0]) + (n[0, 0] > 99)].set(x[:, :3] * 2),
         jnp.zeros(6, jnp.int32).at[n].add(n),
+        (n[0].at[n].max(n[::-1]), n[1].at[n].min(-n)),
+        x.astype("bfloat16").at[np.array([2, 7, 0])].add(1.3, unique_indices=True),
         jax.vmap(lambda row, i: row.at[i].set(True))(x[:, 0] > 9, n),
         lax.dynamic_update_slice(x, -x[:2, :2], n[1, :3]),
     ),
@@ -92,6 +94,14 @@ def test_equals_xla(name):
     with own_kernels.accesses_outside() as strays:
         assert_equal(run(FUNCTIONS[name], X, N), jitted(FUNCTIONS[name], X, N))
     assert not any(strays)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2])
+def test_rounding_to_fp8_is_exact(dtype):
+    every = np.arange(0, 2**16, 8, np.uint16).view(jnp.bfloat16).astype(np.float32)
+    x = np.concatenate([every, np.nextafter(every, np.float32(0))])
+    found = run(lambda x: x.astype(dtype), x)
+    np.testing.assert_array_equal(found.astype(float), x.astype(dtype).astype(float))
 
 
 def random_step(x, draw):
@@ -130,7 +140,7 @@ def test_random_programs(seed):
         (lambda x, n: lax.cond(n[0, 0] > 0, jnp.sin, jnp.cos, x), "it branches on data"),
         (lambda x, n: x.at[n[0]].add(1.0), "in no fixed order"),
         (lambda x, n: jnp.sort(x), "it sorts only"),
-        (lambda x, n: x.astype(jnp.float8_e4m3fn), "it does not round to float8_e4m3fn"),
+        (lambda x, n: -x.astype(jnp.float8_e4m3fn), "it does not compute in float8_e4m3fn"),
         (lambda x, n: x.prod(), "it has no instruction for reduce_prod"),
     ],
 )

@@ -1,3 +1,4 @@
+import functools
 import re
 
 import jax
@@ -142,6 +143,60 @@ def test_compile_with_changing_options():
         torch.testing.assert_close(compiled(x, *options), pooled(x, *options))
 
 
+def _doubled(score, *_):
+    return score * 2
+
+
+class Scaling:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def method(self, score, *_):
+        return score * self.factor
+
+    def closure(self):
+        return lambda *x: self.method(*x)
+
+
+@pytest.mark.parametrize(
+    "make", [Scaling.closure, lambda x: x.method, lambda x: functools.partial(Scaling.method, x)]
+)
+def test_compile_tells_score_functions_of_one_code_apart(make):
+    def attend(x, score_mod):
+        return ops.sdpa_forward(x, x, x, score_mod=score_mod)
+
+    torch.compiler.reset()
+    x = torch.randn(1, 8, 1, 16, device=DEVICE, dtype=torch.bfloat16)
+    whole = torch.compile(attend, fullgraph=True, backend="eager")(x, _doubled)
+    compiled = torch.compile(attend, backend="eager")
+    torch.testing.assert_close(compiled(x, make(Scaling(2.0))), whole)
+    torch.testing.assert_close(compiled(x, make(Scaling(0.0))), x.mean(1, True).expand_as(x))
+
+
+def test_a_result_that_is_not_kept_may_change_in_place():
+    x, weight = (torch.randn(s, device=DEVICE, requires_grad=True) for s in ((4, 8), 8))
+    outs = ops.rms_norm_forward(x, weight), torch.nn.functional.rms_norm(x, [8], weight, 1e-6)
+    ours, theirs = (torch.autograd.grad(out.relu_().sum(), (x, weight)) for out in outs)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+def test_running_statistics_have_no_gradient():
+    x, ones = torch.randn(4, 8, device=DEVICE, requires_grad=True), torch.ones(8, device=DEVICE)
+    found = ops.batch_norm_forward(x, running_mean=ones, running_variance=ones)
+    assert found.out.requires_grad
+    assert not found.running_mean.requires_grad and not found.running_variance.requires_grad
+
+
+def test_tensors_whose_memory_does_not_hold_their_values():
+    x = torch.randn(4, 8, device=DEVICE, requires_grad=True)
+    assert not torch.autograd.grad(ops.rms_norm_forward(x).sgn().sum(), x)[0].any()
+    torch.testing.assert_close(ops.rms_norm_forward(torch._neg_view(x)), -ops.rms_norm_forward(x))
+    freed = torch.ones_like(x)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has lost its storage"):
+        ops.rms_norm_forward(freed)
+
+
 def test_autograd_sees_that_results_were_overwritten():
     x, factor = torch.randn(2, 4, 8, device=DEVICE)
     product = torch.ones_like(x, requires_grad=True) * (factor := factor.clone())
@@ -185,10 +240,12 @@ def test_a_graph_of_tensors():
     assert ops.gnn.agg_simple_forward(graph, x, aggr="mean").tolist() == [[2.0], [2.5], [0.0]]
 
 
-def test_forward_mode_is_refused():
+def test_forward_mode_and_functional_transforms_are_refused():
     x = torch.randn(4, 8, device=DEVICE)
     with pytest.raises(NotImplementedError, match="rms_norm_forward has no forward mode"):
         torch.func.jvp(ops.rms_norm_forward, (x,), (x,))
+    with pytest.raises(NotImplementedError, match="under the transforms"):
+        torch.func.vmap(ops.rms_norm_forward)(x)
 
 
 def test_a_second_derivative_is_refused():
@@ -204,6 +261,7 @@ def test_a_second_derivative_is_refused():
         (lambda x: {"weight": x[0].to("meta")}, ValueError, "weight must be on a CUDA device"),
         (lambda x: {"weight": np.ones(8)}, TypeError, "weight must be a torch.Tensor"),
         (lambda x: {"weight": x[0, :3]}, ValueError, "weight must"),
+        (lambda x: {"results": np.ones(8)}, TypeError, "results must hold tensors, got ndarray"),
         (lambda x: {"results": x}, ValueError, "results[0] must not overlap x"),
         (lambda x: {"results": x[:2].clone()}, ValueError, "results must hold tensors of"),
         (lambda x: {"results": x.clone().requires_grad_()}, ValueError, "results must be None"),

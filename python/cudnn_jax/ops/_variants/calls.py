@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -108,9 +109,9 @@ class Call:
         return size and size + WORKSPACE_ALIGNMENT
 
     @functools.cached_property
-    def _launch(self) -> Callable[[list[int], int], None]:
+    def _launch(self) -> Callable[[list[int], int, bool], None]:
         if self.signature.settings.emulate:
-            return functools.partial(emulation.run_on_host, self.schedule)
+            return lambda buffers, stream, _: emulation.run_on_host(self.schedule, buffers, stream)
         entries = [(step.to_json(), *rest) for step, *rest in self.schedule.entries]
         buffers, constants = len(self.sizes) + 1, self.schedule.constants
         return native.extension.sequence(self.signature.device, entries, buffers, constants).launch
@@ -120,7 +121,11 @@ class Call:
         self._launch  # noqa: B018
 
     def launch(self, addresses: list[int], workspace: int, stream: int) -> None:
-        self._launch([*addresses, workspace + -workspace % WORKSPACE_ALIGNMENT], stream)
+        # While a graph is captured, another thread's wait for the whole device would fail.
+        may_capture = threading.active_count() == 1
+        self._launch(
+            [*addresses, workspace + -workspace % WORKSPACE_ALIGNMENT], stream, may_capture
+        )
 
     def check_apart(self, addresses: list[int], workspace: int, names: Callable[[], Any]) -> None:
         """Raises if something that is written overlaps anything else, unless that is in place."""

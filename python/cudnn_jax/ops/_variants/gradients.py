@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cudnn_jax._primitive.errors import UnsupportedError
 from cudnn_jax.graph._program import Atom, Constant, Program
 from cudnn_jax.ops._variants import calls
 from cudnn_jax.ops._variants.calls import Call, Signature
@@ -20,7 +21,7 @@ class Differentiated:
     """By the inputs at the places `wanted`.
 
     `forward` gives the function's results, and then those residuals that are neither among them nor
-    among its inputs. `kept` are the places, in its inputs and results, of what `backward` takes.
+    among its inputs. Other places count through its inputs, and then through its results.
     """
 
     def __init__(self, signature: Signature, wanted: Sequence[int]) -> None:
@@ -40,8 +41,25 @@ class Differentiated:
                 results += (x,)
             self._residuals.append((found.index(source), program.types[x].shape))
         self.forward = Call(signature, inputs, dataclasses.replace(program, outputs=results))
-        self.kept = sorted({x[0] for x in self._residuals if isinstance(x, tuple)})
+        self.residuals = sorted({x[0] for x in self._residuals if isinstance(x, tuple)})
         self.backward = functools.cache(self._backward)
+
+    @functools.cached_property
+    def moving(self) -> tuple[int, ...]:
+        """The results whose cotangents matter, and in any case the first."""
+        results = self.forward.results[: self.count]
+        real = tuple(i for i, t in enumerate(results) if _is_real(t))
+        needed = self.backward(real).program.needed()
+        return tuple(i for n, i in enumerate(real, len(self.residuals)) if n in needed or not i)
+
+    @functools.cached_property
+    def kept(self) -> list[int]:
+        """The `residuals` that some launch reads."""
+        try:
+            touched = self.backward(self.moving).schedule.touched
+        except UnsupportedError:  # It can wait until such gradients are asked for.
+            return self.residuals
+        return [place for number, place in enumerate(self.residuals) if number in touched]
 
     def _with_residuals(self, *arrays: jax.Array) -> list[jax.Array]:
         def of_wanted(moving: dict[int, jax.Array]) -> list[jax.Array]:
@@ -56,14 +74,13 @@ class Differentiated:
         return [*results, *residuals]
 
     def _backward(self, moved: tuple[int, ...]) -> Call:
-        """It takes what was `kept`, and the cotangents of the results at the places `moved`."""
+        """It takes the `residuals`, and the cotangents of the results at the places `moved`."""
 
         def zero(t: Any) -> Any:
-            is_real = jnp.issubdtype(t.dtype, jnp.floating)
-            return jnp.zeros_like(t) if is_real else np.zeros(t.shape, jax.dtypes.float0)
+            return jnp.zeros_like(t) if _is_real(t) else np.zeros(t.shape, jax.dtypes.float0)
 
         def gradients(*arrays: jax.Array) -> list[jax.Array]:
-            kept = dict(zip(self.kept, arrays, strict=False))
+            kept = dict(zip(self.residuals, arrays, strict=False))
             residuals = [
                 kept[x[0]].reshape(x[1]) if isinstance(x, tuple) else x for x in self._residuals
             ]
@@ -72,12 +89,14 @@ class Differentiated:
             (found,) = jax.tree.unflatten(self._pull_back, residuals)(cotangents)
             return [found[place] for place in self.wanted]
 
-        results, every = (
-            self.forward.results[: self.count],
-            [*self.forward.inputs, *self.forward.results],
-        )
-        inputs = [every[place] for place in self.kept] + [results[place] for place in moved]
+        results = self.forward.results[: self.count]
+        every = [*self.forward.inputs, *self.forward.results]
+        inputs = [every[place] for place in self.residuals] + [results[place] for place in moved]
         return Call(self.signature, inputs, calls.trace(self.signature, gradients, inputs))
+
+
+def _is_real(t: Any) -> bool:
+    return jnp.issubdtype(t.dtype, jnp.floating)
 
 
 def _sources(program: Program) -> dict[Atom, Atom]:

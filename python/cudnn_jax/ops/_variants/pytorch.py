@@ -8,7 +8,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -31,9 +31,11 @@ _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
 def call(function: Callable[..., Any], inputs: Any, options: Any, results: Any) -> Any:
+    learns, is_compiling = torch.is_grad_enabled(), torch.compiler.is_compiling()
+    if torch.compiler.is_dynamo_compiling() and any([_has_state(x) for x in options.values()]):  # noqa: C419
+        return _outside_the_graph(function, inputs, options, results)
     tensors: list[torch.Tensor] = []
     outline = arguments.split((inputs, options), torch.is_tensor, tensors)
-    learns, is_compiling = torch.is_grad_enabled(), torch.compiler.is_compiling()
     types = tuple([(x.shape, x.dtype, x.device, learns and x.requires_grad) for x in tensors])
     if is_compiling:
         key = _constant_key(function, *_specialized((outline, types)))
@@ -42,6 +44,8 @@ def call(function: Callable[..., Any], inputs: Any, options: Any, results: Any) 
         name, key, found = _register(function, outline, types)
         if forward_ad._current_level >= 0:  # PyTorch would drop the tangents.
             raise NotImplementedError(f"{name} has no forward mode in PyTorch")
+        if torch._C._are_functorch_transforms_active():
+            raise NotImplementedError(f"{name} does not work under the transforms of torch.func")
     if results is None:
         if is_compiling or not _is_plain(tensors):
             made = getattr(torch.ops.cudnn_jax, name).default(tensors, key)
@@ -49,7 +53,8 @@ def call(function: Callable[..., Any], inputs: Any, options: Any, results: Any) 
             made = _Eager.apply(key, *tensors) if _signatures[key][1] else _run(tensors, key)
         return arguments.join(found, iter(made))
     written: list[torch.Tensor] = []
-    arguments.split(results, torch.is_tensor, written)
+    if arguments.split(results, torch.is_tensor, written) and not written:
+        raise TypeError(f"results must hold tensors, got {type(results).__name__}")
     if learns and any(x.requires_grad for x in (*tensors, *written)):
         raise ValueError("results must be None in a call that needs gradients")
     if is_compiling or not _is_plain(tensors + written):
@@ -59,11 +64,22 @@ def call(function: Callable[..., Any], inputs: Any, options: Any, results: Any) 
     return arguments.join(found, iter(written))
 
 
+_outside_the_graph = torch.compiler.disable(
+    call, reason="an option of a cudnn-jax op is a closure, a method or another callable with state"
+)
+
+
+def _has_state(option: Any) -> bool:
+    """torch.compile tells functions apart by their code alone."""
+    if isinstance(option, FunctionType):
+        return bool(option.__code__.co_freevars or option.__defaults__ or option.__kwdefaults__)
+    return callable(option) and not isinstance(option, type)
+
+
 def _is_plain(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether nothing wants to see the operator, whose dispatch would double the host's time."""
     return _PLAIN.issuperset(map(type, tensors)) and not (
         torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
         or torch.autograd._profiler_enabled()
     )
@@ -111,28 +127,35 @@ def _registered(given: Signature) -> tuple[str, str, Any]:
     )
     is_forward = signature.name.endswith("_forward")
     entry = signature, tuple(place for place, t in enumerate(described) if t[3] and is_forward)
+    if entry[1]:
+        both = _differentiated(*entry)
+        outline, made = both.outline, (entry[1], both.forward.results, both.kept, both.moving)
+    else:
+        traced, outline = calls.traced(signature)
+        made = (), traced.results, [], ()
     with _defining:
         _define(signature.name)
         # PyTorch's caches on disk hold the key, so it must mean the same in any process.
-        text = repr((signature.name, *signature[1:], entry[1]))
+        text = repr((signature.name, *signature[1:], made))
         keys = (digest(f"{text}{number}") for number in itertools.count())
         key = next(key for key in keys if _signatures.setdefault(key, entry) == entry)
-    return (
-        signature.name,
-        key,
-        _differentiated(key).outline if entry[1] else calls.traced(signature)[1],
-    )
+    return signature.name, key, outline
+
+
+_differentiated = functools.lru_cache(calls.CACHED_CALLS)(Differentiated)
 
 
 @functools.lru_cache(calls.CACHED_CALLS)
-def _differentiated(key: str) -> Differentiated:
-    return Differentiated(*_signatures[key])
+def _passes(key: str) -> Differentiated:
+    return _differentiated(*_signatures[key])
 
 
 class _Prepared(NamedTuple):
     call: Call
     inputs: list[tuple[tuple[int, ...], torch.dtype]]
     results: list[tuple[tuple[int, ...], torch.dtype]]
+    absent: list[int]
+    """The places of the call's inputs that no launch reads, and that are not given."""
 
 
 @functools.lru_cache(calls.CACHED_CALLS)
@@ -146,18 +169,23 @@ def _prepared(key: str) -> _Prepared:
         )
     signature, wanted = _signatures[forward]
     if moved:
-        found = _differentiated(forward).backward(tuple(map(int, moved)))
+        both = _passes(forward)
+        found = both.backward(tuple(map(int, moved)))
+        absent = [n for n, place in enumerate(both.residuals) if place not in both.kept]
+        if absent and not found.schedule.touched.isdisjoint(absent):
+            raise AssertionError(f"the gradient of {signature.name} reads what was not kept")
     else:
-        found = _differentiated(forward).forward if wanted else calls.traced(signature)[0]
+        found = _passes(forward).forward if wanted else calls.traced(signature)[0]
+        absent = []
     inputs, results = (
         [(t.shape, getattr(torch, t.dtype.name)) for t in each]
-        for each in (found.inputs, found.results)
+        for each in ([t for n, t in enumerate(found.inputs) if n not in absent], found.results)
     )
-    return _Prepared(found, inputs, results)
+    return _Prepared(found, inputs, results, absent)
 
 
 def _allocate(tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
-    _, inputs, results = _prepared(key)
+    _, inputs, results, _ = _prepared(key)
     if [(x.shape, x.dtype) for x in tensors] != inputs:
         raise ValueError(f"this call was traced for {inputs}, and is given other tensors")
     return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in results]
@@ -165,12 +193,12 @@ def _allocate(tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
 
 def _run(tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
     results = _allocate(tensors, key)
-    _launch(_prepared(key).call, [_dense(x) for x in tensors], results)
+    _launch(_prepared(key), [_dense(x) for x in tensors], results)
     return results
 
 
 def _run_into(tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor], key: str) -> None:
-    found, inputs, types = _prepared(key)
+    found, inputs, types, _ = prepared = _prepared(key)
     if [(x.shape, x.dtype) for x in (*tensors, *results)] != inputs + types:
         given = [(tuple(x.shape), x.dtype) for x in results]
         raise ValueError(f"results must hold tensors of {types}, got {given}")
@@ -180,7 +208,7 @@ def _run_into(tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor], 
         return [*calls.array_names(*found.signature[:2]), *own]
 
     read, written = [_dense(x) for x in tensors], [_dense(x) for x in results]
-    _launch(found, read, written, names)
+    _launch(prepared, read, written, names)
     for result, dense in zip(results, written, strict=True):
         if dense is not result:
             result.copy_(dense)
@@ -188,18 +216,25 @@ def _run_into(tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor], 
 
 
 def _dense(x: torch.Tensor) -> torch.Tensor:
-    if x.is_contiguous() and not x.data_ptr() % ALIGNMENT:
+    address = x.data_ptr()
+    if address and not address % ALIGNMENT and x.is_contiguous() and not x.is_neg():
         return x
+    if x._is_zerotensor():
+        return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+    if x.numel() and not x.untyped_storage().nbytes():
+        raise ValueError(f"a tensor of shape {tuple(x.shape)} has lost its storage")
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _launch(found: Call, inputs: list[Any], results: list[Any], names: Any = None) -> None:
+def _launch(prepared: _Prepared, inputs: list[Any], results: list[Any], names: Any = None) -> None:
     """With `names`, it checks for overlaps."""
-    every, signature = inputs + results, found.signature
+    every, found, signature = inputs + results, prepared.call, prepared.call.signature
     device = -1 if signature.settings.emulate else signature.device
     if any(x.get_device() != device for x in every):
         raise ValueError(f"all tensors must be on one device, got {[x.device for x in every]}")
     addresses, size = [x.data_ptr() for x in every], found.workspace_bytes
+    for place in prepared.absent:
+        addresses.insert(place, 0)
     # Freed on return, which is safe since the allocator reuses it only on this stream.
     workspace = every[0].new_empty(size, dtype=torch.uint8) if size else None
     scratch = 0 if workspace is None else workspace.data_ptr()
@@ -215,9 +250,9 @@ def _keep(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.count = len(tensors)
     ctx.set_materialize_grads(False)
     if ":" not in ctx.key and _signatures[ctx.key][1]:
-        both, every = _differentiated(ctx.key), [*tensors, *output]
+        both, every = _passes(ctx.key), [*tensors, *output]
         ctx.save_for_backward(*(every[place] for place in both.kept))
-        ctx.mark_non_differentiable(*output[both.count :])
+        ctx.mark_non_differentiable(*(x for i, x in enumerate(output) if i not in both.moving))
 
 
 def _pull_back(ctx: Any, cotangents: Any) -> tuple[list[Any], None]:
@@ -226,8 +261,8 @@ def _pull_back(ctx: Any, cotangents: Any) -> tuple[list[Any], None]:
         raise NotImplementedError(
             f"{name} has no second derivative in PyTorch. Its _jax variant has."
         )
-    both = _differentiated(ctx.key)
-    moved = {i: x for i, x in enumerate(cotangents[: both.count]) if x is not None}
+    both = _passes(ctx.key)
+    moved = {i: cotangents[i] for i in both.moving if cotangents[i] is not None}
     gradients = {}
     if moved:
         key, tensors = ":".join([ctx.key, *map(str, moved)]), [*ctx.saved_tensors, *moved.values()]

@@ -241,6 +241,7 @@ def _handle(stream: Any) -> int:
         stream = getattr(stream, attribute, stream)
     if hasattr(stream, "__cuda_stream__"):
         stream = stream.__cuda_stream__()[1]
+    stream = int(stream) if isinstance(stream, np.integer) else stream
     if type(stream) is not int or not 0 <= stream < 2**64:
         raise TypeError(f"stream must be a CUDA stream or its handle, got {stream!r}")
     return stream

@@ -1,5 +1,6 @@
 """Carries out a program on values, which collects its launches."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,12 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cudnn_jax._runtime.step import Unsupported
+from cudnn_jax._runtime.step import FP8, Unsupported
 from cudnn_jax.graph import _jaxprs
 from cudnn_jax.graph._program import Constant, Program
 from cudnn_jax.ops._variants.glue import values, views
 from cudnn_jax.ops._variants.glue.launches import MOST_BUFFERS, Launches, fits
-from cudnn_jax.ops._variants.glue.rewrites import REWRITES
+from cudnn_jax.ops._variants.glue.rewrites import REWRITES, rounded_to_fp8
 from cudnn_jax.ops._variants.glue.values import Reader, Value
 
 _REDUCTIONS = {"sum": "add", "max": "max", "min": "min", "or": "max", "and": "min"}
@@ -73,8 +74,11 @@ class Evaluator(Launches):
                 return self.sort(xs, params)
             case "bitcast_convert_type" if not {xs[0].dtype, out.dtype.name} <= _WORDS:
                 return [values.stored(out.shape, out.dtype.name, self.in_memory(xs)[0].place)]
-            case "scatter" | "scatter-add":
-                return [self._scatter(params, self._fitted(xs), adds=name != "scatter")]
+            case "convert_element_type" if out.dtype.name in FP8 and out.dtype != xs[0].dtype:
+                (rounded,) = self.trace(functools.partial(rounded_to_fp8, dtype=out.dtype), xs)
+                return [dataclasses.replace(rounded, dtype=out.dtype.name)]
+            case "scatter" | "scatter-add" | "scatter-max" | "scatter-min":
+                return [self._scatter(params, self._fitted(xs), name.partition("-")[2] or "set")]
             case "dynamic_update_slice":
                 x, update, *starts = self._fitted(xs)
                 at = views.window_at(x, starts, update.shape)
@@ -103,7 +107,7 @@ class Evaluator(Launches):
     def _fitted(self, xs: Sequence[Value]) -> Sequence[Value]:
         return xs if fits(*xs) else self._stored(xs)
 
-    def _scatter(self, params: Mapping[str, Any], xs: Sequence[Value], adds: bool) -> Value:
+    def _scatter(self, params: Mapping[str, Any], xs: Sequence[Value], kind: str) -> Value:
         (x, indices, updates), dims = xs, params["dimension_numbers"]
         windows = views.Windows(
             *(x, indices, updates.shape, dims.update_window_dims, dims.inserted_window_dims),
@@ -116,7 +120,7 @@ class Evaluator(Launches):
             clips = params["mode"] == jax.lax.GatherScatterMode.CLIP
             return address, reader.both([]) if clips else is_inside
 
-        return self.scatter(x, updates, [indices], locate, adds)
+        return self.scatter(x, updates, [indices], locate, kind, params["unique_indices"])
 
     def _scan(self, params: Mapping[str, Any], xs: Sequence[Value], types: Any) -> list[Value]:
         """Unrolled. What it carries is stored, so that every turn has the same kernels."""

@@ -30,7 +30,8 @@ class Store:
     element: int
     condition: int
     dtype: str
-    adds: bool = False
+    kind: str = "set"
+    """Or "add", "max" or "min", with what is there."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Merging:
     length: int
     run: int
     levels: int
+    dtype: str
     ways: int = _WAYS
     block: int = 256
 
@@ -127,17 +129,24 @@ class Launches:
         updates: Value,
         indices: Sequence[Value],
         locate: Callable[[Reader, int], tuple[int, int]],
-        adds: bool = False,
+        kind: str = "set",
+        is_unique: bool = False,
     ) -> Value:
         """`locate` reads `indices`, and gives an update's index in `x`, and whether it counts."""
         if not updates.size:
             return x
-        if adds and x.dtype not in ("int32", "uint32", "int64"):
-            raise Unsupported(f"it would add up scattered {x.dtype} in no fixed order")
+        if kind != "set" and not is_unique and x.dtype not in ("int32", "uint32", "int64"):
+            raise Unsupported(f"it would combine scattered {x.dtype} in no fixed order")
         (earlier,), result = self.in_memory([x]), values.stored(x.shape, x.dtype)
         reader = Reader(1, [earlier, updates, *indices])
         address, condition = locate(reader, 0)
-        store = Store(address, reader.element(updates, 0), condition, in_memory(x.dtype), adds)
+        element = reader.element(updates, 0)
+        if kind != "set" and is_unique:
+            element, kind = (
+                reader.apply(kind, x.dtype, reader.element(earlier, address), element),
+                "set",
+            )
+        store = Store(address, element, condition, in_memory(x.dtype), kind)
         self._spread(reader, updates.size, [store], [result], earlier)
         return result
 
@@ -178,12 +187,13 @@ class Launches:
     def sort(self, xs: Sequence[Value], params: Mapping[str, Any]) -> list[Value]:
         keys = xs[0]
         is_last = params["dimension"] == len(keys.shape) - 1
-        if not is_last or params["num_keys"] > 1 or keys.dtype != "int32" or keys.size >= 2**27:
-            raise Unsupported("it sorts only rows, by one key of int32, and fewer than 2**27 keys")
+        is_plain = is_last and params["num_keys"] == 1 and keys.dtype.endswith(("int32", "int64"))
+        if not is_plain or keys.size >= 2**27:
+            raise Unsupported("it sorts only rows, by one integer, and fewer than 2**27 keys")
         run, length, pair = 1, keys.shape[-1], self.in_memory([keys])
         while run == 1 or run < length:
-            problem = Merging(keys.size, length, run, run.bit_length())
-            earlier, pair = pair, [values.stored(keys.shape, "int32") for _ in range(2)]
+            problem = Merging(keys.size, length, run, run.bit_length(), keys.dtype)
+            earlier, pair = pair, [values.stored(keys.shape, t) for t in (keys.dtype, "int32")]
             grid = [kernels.blocks(keys.size, problem.block)]
             self._launch("merge_runs", problem, grid, earlier, pair)
             run *= problem.ways

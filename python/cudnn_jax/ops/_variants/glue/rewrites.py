@@ -46,6 +46,16 @@ def _reduce_precision(x: jax.Array, *, exponent_bits: int, mantissa_bits: int) -
     return jnp.where(x == x, rounded.view(jnp.float32), x)
 
 
+def rounded_to_fp8(x: jax.Array, dtype: Any) -> jax.Array:
+    """In float32. Unlike a GPU's conversion, and like XLA's, it does not saturate."""
+    x, info = x.astype(jnp.float32), jnp.finfo(dtype)
+    power = (x.view(jnp.int32) & 0x7F800000).view(jnp.float32)
+    unit = jnp.maximum(power, float(info.smallest_normal)) * float(info.eps)
+    rounded = jnp.round(x / unit) * unit
+    beyond = x * jnp.inf if dtype == jnp.float8_e5m2 else jnp.nan
+    return jnp.where(jnp.abs(rounded) <= float(info.max), rounded, beyond)
+
+
 def _random_bits(key: jax.Array, *, bit_width: int, shape: Any) -> jax.Array:
     """JAX's partitionable Threefry-2x32 (Salmon et al., 2011)."""
     if key.shape != (2,) or bit_width != 32 or not jax.threefry_partitionable.value:

@@ -96,7 +96,7 @@ def elementwise(
         if other.number == _NEUTRAL[name]:
             return x
     if dtype in FP8 and name != "select_n":
-        raise Unsupported(f"it does not round to {dtype}")
+        raise Unsupported(f"it does not compute in {dtype}")
     dtypes = [computed_as(each) for each in (*(x.dtype for x in xs), dtype)]
     for each in dtypes:
         carrier(each)

@@ -49,8 +49,10 @@ def backward(arrays: Arrays, options: Any, request: Request) -> Arrays:
     noting = _problem(arrays, options, destinations, sources)
     problem = dataclasses.replace(problem, noted_heads=problem.tile_heads)
     noting = dataclasses.replace(noting, noted_heads=problem.tile_heads, sums=_NOTES)
-    notes = _floats(problem.parts, destinations.size, problem.tile_heads, _NOTES)
-    noted = _into_destinations(request, arrays, noting, notes=notes)
+    slots = problem.parts, destinations.size, problem.tile_heads
+    noted = _into_destinations(
+        request, arrays, noting, notes=_floats(*slots, _NOTES), d_scores=_floats(*slots)
+    )
 
     src, dst = arrays["src_features"], arrays.get("dst_features")
     shares = _floats(problem.programs, *src.shape[1:])
@@ -66,9 +68,7 @@ def backward(arrays: Arrays, options: Any, request: Request) -> Arrays:
     if dst is None:
         gradients["dst_weight"] = found["d_dst_weights"].sum(0)
     else:
-        d_scores = (
-            noted["notes"][..., -1].swapaxes(0, 1).reshape(len(dst), -1, 1)[:, : problem.heads]
-        )
+        d_scores = noted["d_scores"].swapaxes(0, 1).reshape(len(dst), -1, 1)[:, : problem.heads]
         gradients["dst_features"] = d_scores * arrays["dst_weight"].astype(jnp.float32)[None]
         terms = d_scores * dst.astype(jnp.float32)
         gradients["dst_weight"] = jnp.where(d_scores == 0, 0, terms).sum(0)

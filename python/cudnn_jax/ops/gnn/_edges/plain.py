@@ -45,13 +45,16 @@ class Edges:
 
     def by_position(self, x: jax.Array) -> jax.Array:
         """From the user's order of edges, with zeros for padding."""
-        return keep(self.is_real, take(x, self.rows.ids) if self.is_permuted else x)
+        return keep(
+            self.is_real, take(x, self.rows.ids, are_unique=True) if self.is_permuted else x
+        )
 
     def by_row(self, x: jax.Array) -> jax.Array:
         """To the user's order of edges."""
         if not self.is_permuted:
             return x
-        return take(x, jnp.zeros_like(self.positions).at[self.rows.ids].set(self.positions))
+        inverse = jnp.zeros_like(self.positions).at[self.rows.ids].set(self.positions)
+        return take(x, inverse, are_unique=True)
 
     def spread(self, x: jax.Array, ends: Ends) -> jax.Array:
         """From `[ends.size, H]` to each edge."""

@@ -20,11 +20,16 @@ def spread(x0, x1, x2, x3, x4, x5, x6, x7, x8, x9, y0, y1, y2, y3, P: tl.constex
 def _store(y, registers, exists, STORE: tl.constexpr):
     DTYPE: tl.constexpr = getattr(tl, STORE.dtype)
     at, exists = tl.broadcast(registers[STORE.address], exists & registers[STORE.condition])
-    at, element = y.to(tl.pointer_type(DTYPE)) + at, registers[STORE.element].to(DTYPE)
-    if STORE.adds:
-        tl.atomic_add(at, tl.broadcast_to(element, at.shape), exists, sem="relaxed")
+    if STORE.dtype == "float8e5":  # It is the upper half of a float16. A conversion loses infinity.
+        bits = registers[STORE.element].to(tl.float16).to(tl.int16, bitcast=True)
+        tl.store(y + at, (bits >> 8).to(tl.int8), exists)
     else:
-        tl.store(at, element, exists)
+        at, element = y.to(tl.pointer_type(DTYPE)) + at, registers[STORE.element].to(DTYPE)
+        if STORE.kind == "set":
+            tl.store(at, element, exists)
+        else:
+            element = tl.broadcast_to(element, at.shape)
+            getattr(tl, "atomic_" + STORE.kind)(at, element, exists, sem="relaxed")
 
 
 @triton.jit
@@ -67,10 +72,11 @@ def merge_runs(x0, x1, y0, y1, P: tl.constexpr):
 
     A key finds its rank by a search in each of the runs. Equal keys keep their order.
     """
+    KEYS: tl.constexpr = tl.pointer_type(getattr(tl, P.dtype))
     WORDS: tl.constexpr = tl.pointer_type(tl.int32)
     index = tl.program_id(0) * P.block + tl.arange(0, P.block)
     exists, column = index < P.size, index % P.length
-    keys, first = x0.to(WORDS) + (index - column), column - column % (P.run * P.ways)
+    keys, first = x0.to(KEYS) + (index - column), column - column % (P.run * P.ways)
     key, rank = tl.load(keys + column, exists), first
     for way in range(P.ways):
         begin, count = first + way * P.run, tl.zeros_like(index)
@@ -83,5 +89,5 @@ def merge_runs(x0, x1, y0, y1, P: tl.constexpr):
             count += tl.where(is_before, step, 0)
         rank += count
     place = column if x1 is None else tl.load(x1.to(WORDS) + index, exists)
-    tl.store(y0.to(WORDS) + (index - column) + rank, key, exists)
+    tl.store(y0.to(KEYS) + (index - column) + rank, key, exists)
     tl.store(y1.to(WORDS) + (index - column) + rank, place, exists)

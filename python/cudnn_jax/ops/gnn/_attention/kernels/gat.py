@@ -1,8 +1,9 @@
 """GAT with the softmax inside the walks, so that nothing is stored for an edge.
 
 Each walk finds an edge's logit from the row that it gathers. The backward pass walks twice. Into
-the destinations, it leaves four `notes` for each: its score, its log-sum-exp, the `delta` of the
-softmax's gradient, and the score's gradient. Out of the sources, it finds all the rest.
+the destinations, it finds `d_scores`, and leaves four `notes` for each: its score, its largest
+logit, 1 over its total, and the `delta` of the softmax's gradient. Out of the sources, it finds all
+the rest. A log-sum-exp would lose the total beside a large logit.
 """
 
 import triton
@@ -29,11 +30,12 @@ def into_destinations(
     d_out,
     out,
     notes,
+    d_scores,
     spills,
     spilled_totals,
     P: tl.constexpr,
 ):
-    """Gives `out`, or from `d_out` the `notes`."""
+    """Gives `out`, or from `d_out` the `notes` and `d_scores`."""
     head, channel, is_column = lists.columns(tl.program_id(0) // P.programs, P)
     column = head * P.width + channel
     src_vector, dst_vector = _vectors(src_weight, dst_weight, column, is_column)
@@ -68,9 +70,9 @@ def into_destinations(
             sums, lane, is_lane = mixed, channel, is_stored
         else:
             lane, is_lane = tl.arange(0, 4)[None, None, None, :], is_mine & (head < P.heads)
-            sums = _four(lane, score * total, slopes, _dot(mixed, d_own), _dot(sloped, d_own))
+            sums = _four(lane, score, slopes, _dot(mixed, d_own), _dot(sloped, d_own))
         if tile >= P.chunk_tiles:
-            _finish(out, notes, node, head, lane, is_lane, peak, total, sums, P)
+            _finish(out, notes, d_scores, node, head, lane, is_lane, peak, total, sums, P)
         elif spills is not None:
             at = job.to(tl.int64) * P.heads + head
             tl.store(spills + at * P.sums + lane, sums, is_lane)
@@ -80,7 +82,16 @@ def into_destinations(
 
 @triton.jit
 def merge_destinations(
-    offsets, ids, order, spills, spilled_totals, out, notes, P: tl.constexpr, ROWS: tl.constexpr
+    offsets,
+    ids,
+    order,
+    spills,
+    spilled_totals,
+    out,
+    notes,
+    d_scores,
+    P: tl.constexpr,
+    ROWS: tl.constexpr,
 ):
     """A program finishes one head of the long nodes whose first chunk is in its run."""
     LANES: tl.constexpr = P.tile_width if notes is None else 4
@@ -102,7 +113,10 @@ def merge_destinations(
             )
             part = tl.load(spills + at * P.sums + lane, exists & (lane < P.sums), 0.0)
             sums = sums * fade + _sum(weight * part, 2)
-        _finish(out, notes, node, head, lane, lane < P.sums, peak, total, sums, P)
+        if notes is not None:
+            score = tl.load(spills + (first.to(tl.int64) * P.heads + head) * P.sums)
+            sums = tl.where(lane == 0, score, sums)
+        _finish(out, notes, d_scores, node, head, lane, lane < P.sums, peak, total, sums, P)
         pending = tl.where(pending == first, P.chunks, pending)
         first = tl.min(pending)
 
@@ -120,6 +134,7 @@ def out_of_sources(
     dropout_mask,
     d_out,
     notes,
+    d_scores,
     d_src,
     d_src_weights,
     d_dst_weights,
@@ -140,7 +155,7 @@ def out_of_sources(
         if d_dst_weights is not None:
             is_destination = is_mine & is_first & (node < P.table_rows) & is_head
             d_dst_score = tl.load(
-                _noted(notes, node, head, P.table_rows, P) + 3, is_destination, 0.0
+                d_scores + _slot(node, head, P.table_rows, P), is_destination, 0.0
             )
         own = lists.row_of(src, node, head, channel, is_stored, P.heads, P, P.eviction)
         score = _dot(own, src_vector)
@@ -153,13 +168,13 @@ def out_of_sources(
             factor = _dropout(
                 dropout_mask, edge_rows, lists.listed(order, place, end), exists, head, P
             )
-            noted = _noted(notes, row, head, P.table_rows, P)
+            noted = notes + _slot(row, head, P.table_rows, P) * 4
             is_row = lists.is_below(row, P.table_rows)
-            other, lse = tl.load(noted, is_row, 0.0), tl.load(noted + 1, is_row, -_NOTHING)
-            delta = tl.load(noted + 2, is_row, 0.0)
+            other, peak = tl.load(noted, is_row, 0.0), tl.load(noted + 1, is_row, 0.0)
+            inverse, delta = tl.load(noted + 2, is_row, 0.0), tl.load(noted + 3, is_row, 0.0)
             d_row = lists.row_of(d_out, row, head, channel, is_row & is_column, P.heads, P)
             logit, slope = activated(score + other, P)
-            weight = _exp(logit - lse)
+            weight = _exp(tl.minimum(logit, peak) - peak) * inverse  # It may be rounded otherwise.
             mixed += _sum(weight * factor * d_row, 2)
             sloped += _sum(weight * factor * slope * d_row, 2)
             deltas += _sum(weight * slope * delta, 2)
@@ -192,27 +207,26 @@ def _weights(peak, logit, AXIS: tl.constexpr):
 
 
 @triton.jit
-def _finish(out, notes, node, head, lane, is_lane, peak, total, sums, P: tl.constexpr):
-    """Where nothing has a weight, the means are zero, and the log-sum-exp keeps all weights so."""
-    means = tl.where(total == 0, 0.0, sums * (1 / total))
+def _finish(out, notes, d_scores, node, head, lane, is_lane, peak, total, sums, P: tl.constexpr):
+    """Where nothing has a weight, the means are zero, and the notes keep all weights so."""
+    inverse = tl.where(total == 0, 0.0, 1 / total)
+    means = tl.where(total == 0, 0.0, sums * inverse)
     if notes is None:
         at = out + (node.to(tl.int64) * P.heads + head) * P.width + lane
         tl.store(at, means.to(out.dtype.element_ty), is_lane, eviction_policy=P.eviction)
     else:
-        lse, delta = tl.where(total == 0, -_NOTHING, peak + tl.log(total)), _lane(means, lane, 2)
+        slot, delta = _slot(node, head, P.nodes, P), _lane(means, lane, 2)
         d_score = _lane(means, lane, 3) - delta * _lane(means, lane, 1)
-        tl.store(
-            _noted(notes, node, head, P.nodes, P) + lane,
-            _four(lane, means, lse, delta, d_score),
-            is_lane,
-        )
+        noted = _four(lane, sums, tl.where(total == 0, 0.0, peak), inverse, delta)
+        tl.store(notes + slot * 4 + lane, noted, is_lane)
+        tl.store(d_scores + slot + lane, d_score, is_lane & (lane == 0))
 
 
 @triton.jit
-def _noted(notes, node, head, NODES: tl.constexpr, P: tl.constexpr):
+def _slot(node, head, NODES: tl.constexpr, P: tl.constexpr):
     """The notes of a part's heads lie together, so that they too stay in cache."""
     first = (head // P.noted_heads).to(tl.int64) * NODES * P.noted_heads + head % P.noted_heads
-    return notes + first * 4 + node.to(tl.int64) * (P.noted_heads * 4)
+    return first + node.to(tl.int64) * P.noted_heads
 
 
 @triton.jit
