@@ -140,6 +140,7 @@ PAGES = {
 }
 DELTA = {"normalize_query_key": True, "gate_activation": "softplus", "beta_activation": "sigmoid"}
 SEGMENTS = ints([[0] * 15 + [1] * 20 + [-1] * 5, [2] * 40])
+STATE = np.linspace(-1, 1, 384).reshape(2, 3, 64).astype(jnp.bfloat16)
 KEY = np.array([3, 2**32 - 5], np.uint32)
 
 
@@ -207,7 +208,9 @@ CASES = [
     *(Case(f"{kind}_pool", [IMAGES, 3], {"strides": 2}) for kind in ("max", "avg")),
     Case("causal_conv1d", [(2, 20, 64), (4, 64), (64,)], {"activation": "silu"}),
     Case("causal_conv1d", [(2, 40, 64), (4, 64)], {"segment_ids": SEGMENTS}),
-    Case("causal_conv1d", [(2, 20, 64), (4, 64)], {"return_final_state": True}),
+    Case(
+        "causal_conv1d", [(2, 2, 64), (4, 64)], {"initial_state": STATE, "return_final_state": True}
+    ),
     Case("causal_conv1d_update", [(2, 64), (2, 3, 64), (4, 64)]),
     *_delta_rule("kimi_delta_attention", (32,)),
     *_delta_rule("gated_delta_net", ()),

@@ -67,6 +67,7 @@ FUNCTIONS = {
         x,
         x.at[:, jnp.array([4, 9, 0]) + (n[0, 0] > 99)].set(x[:, :3] * 2),
         jnp.zeros(6, jnp.int32).at[n].add(n),
+        x.at[n[0]].add(jnp.tile(x[:1], (5, 1, 1))),
         (n[0].at[n].max(n[::-1]), n[1].at[n].min(-n)),
         x.astype("bfloat16").at[np.array([2, 7, 0])].add(1.3, unique_indices=True),
         jax.vmap(lambda row, i: row.at[i].set(True))(x[:, 0] > 9, n),
@@ -138,7 +139,7 @@ def test_random_programs(seed):
     ("function", "words"),
     [
         (lambda x, n: lax.cond(n[0, 0] > 0, jnp.sin, jnp.cos, x), "it branches on data"),
-        (lambda x, n: x.at[n[0]].add(1.0), "in no fixed order"),
+        (lambda x, n: x.at[n[0]].max(1.0), "it has no scatter-max of float32"),
         (lambda x, n: jnp.sort(x), "it sorts only"),
         (lambda x, n: -x.astype(jnp.float8_e4m3fn), "it does not compute in float8_e4m3fn"),
         (lambda x, n: x.prod(), "it has no instruction for reduce_prod"),
@@ -166,7 +167,7 @@ def test_memory_is_reused_and_equal_work_is_done_once():
 
 def test_kernels_compile():
     def function(x, n):
-        return jnp.sort(n).at[n[0]].add(1), x.astype("bfloat16").max(0) > 0
+        return jnp.sort(n).at[n[0]].add(1), x.astype("bfloat16").at[n].add(1).max(0) > 0
 
     for entry in schedule_of(function, X, N).entries:
         assert kernels.compiled(entry.step, 80).kernel.compiled["binary"].startswith("7f454c46")

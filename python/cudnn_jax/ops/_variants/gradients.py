@@ -15,6 +15,8 @@ from cudnn_jax.ops._variants import calls
 from cudnn_jax.ops._variants.calls import Call, Signature
 
 _RESHAPES = "squeeze", "broadcast_in_dim", "stop_gradient"
+_LATER = NotImplementedError, UnsupportedError
+"""A refusal of the backward pass can wait until gradients are asked for."""
 
 
 class Differentiated:
@@ -49,7 +51,10 @@ class Differentiated:
         """The results whose cotangents matter, and in any case the first."""
         results = self.forward.results[: self.count]
         real = tuple(i for i, t in enumerate(results) if _is_real(t))
-        needed = self.backward(real).program.needed()
+        try:
+            needed = self.backward(real).program.needed()
+        except _LATER:
+            return real
         return tuple(i for n, i in enumerate(real, len(self.residuals)) if n in needed or not i)
 
     @functools.cached_property
@@ -57,7 +62,7 @@ class Differentiated:
         """The `residuals` that some launch reads."""
         try:
             touched = self.backward(self.moving).schedule.touched
-        except UnsupportedError:  # It can wait until such gradients are asked for.
+        except _LATER:
             return self.residuals
         return [place for number, place in enumerate(self.residuals) if number in touched]
 

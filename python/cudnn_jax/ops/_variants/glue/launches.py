@@ -20,6 +20,7 @@ _KERNELS = "cudnn_jax.ops._variants.glue.kernels.glue"
 MOST_BUFFERS, MOST_TERMS, _MOST_RESULTS = 10, 80, 4
 _BLOCK, _TILE, _LONGEST_LOOP, _WAYS = 1024, 2048, 16, 8
 _PROGRAMS = 4 * kernels.PROCESSORS
+_ONE_KEY = {"dimension": 0, "num_keys": 1}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +66,13 @@ class Reduction(Function):
     terms: int
     term_block: int
     share: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Adding:
+    size: int
+    dtype: str
+    block: int = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +144,9 @@ class Launches:
         if not updates.size:
             return x
         if kind != "set" and not is_unique and x.dtype not in ("int32", "uint32", "int64"):
-            raise Unsupported(f"it would combine scattered {x.dtype} in no fixed order")
+            if kind != "add" or carrier(x.dtype) != FLOAT:
+                raise Unsupported(f"it has no scatter-{kind} of {x.dtype}")
+            return self._add_in_order(x, updates, indices, locate)
         (earlier,), result = self.in_memory([x]), values.stored(x.shape, x.dtype)
         reader = Reader(1, [earlier, updates, *indices])
         address, condition = locate(reader, 0)
@@ -148,6 +158,24 @@ class Launches:
             )
         store = Store(address, element, condition, in_memory(x.dtype), kind)
         self._spread(reader, updates.size, [store], [result], earlier)
+        return result
+
+    def _add_in_order(
+        self, x: Value, updates: Value, indices: Sequence[Value], locate: Any
+    ) -> Value:
+        """Atomic sums of floats would differ from run to run."""
+
+        def target(reader: Reader, index: int) -> int:
+            address, counts = locate(reader, index)
+            address = reader.select(counts, reader.index(-1), address)
+            return reader.convert(address, reader.index_type, "int64")
+
+        targets = values.derived([updates.size], "int64", target, moved=indices)
+        targets = dataclasses.replace(targets, longest=max(targets.longest, x.size))
+        pairs = self.sort([targets, updates.reshaped(targets.shape)], _ONE_KEY)
+        result, problem = values.stored(x.shape, x.dtype), Adding(updates.size, x.dtype)
+        grid = [kernels.blocks(updates.size, problem.block)]
+        self._launch("add_runs", problem, grid, pairs, [result], x)
         return result
 
     def reduce(self, kind: str, x: Value, axes: Sequence[int], dtype: str) -> Value:

@@ -1,4 +1,4 @@
-"""The three kernels. Buffers come as bytes, and lines say what they hold."""
+"""Buffers come as bytes, and lines say what they hold."""
 
 import triton
 import triton.language as tl
@@ -64,6 +64,24 @@ def reduce(x0, x1, x2, x3, x4, x5, x6, x7, x8, x9, y0, P: tl.constexpr):
     DTYPE: tl.constexpr = getattr(tl, P.dtype)
     at = y0.to(tl.pointer_type(DTYPE)) + part * P.size + index
     tl.store(at, found.to(DTYPE), index < P.size)
+
+
+@triton.jit
+def add_runs(x0, x1, y0, P: tl.constexpr):
+    """Takes sorted indices and their terms. The first of equal indices adds all of theirs."""
+    DTYPE: tl.constexpr = getattr(tl, P.dtype)
+    targets, terms = x0.to(tl.pointer_type(tl.int64)), x1.to(tl.pointer_type(DTYPE))
+    place = tl.program_id(0) * P.block + tl.arange(0, P.block)
+    target = tl.load(targets + place, place < P.size, -1)
+    before = tl.load(targets + place - 1, (place > 0) & (place < P.size), -1)
+    is_first = (target >= 0) & (target != before)
+    at, goes_on = y0.to(tl.pointer_type(DTYPE)) + target, is_first
+    total = tl.load(at, is_first, 0.0).to(tl.float32)
+    while tl.max(goes_on.to(tl.int32)) > 0:
+        total += tl.load(terms + place, goes_on, 0.0).to(tl.float32)
+        place += 1
+        goes_on &= tl.load(targets + place, goes_on & (place < P.size), -1) == target
+    tl.store(at, total.to(DTYPE), is_first)
 
 
 @triton.jit
