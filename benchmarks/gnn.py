@@ -70,6 +70,11 @@ def _total(terms: jax.Array, receivers: jax.Array, nodes: int) -> jax.Array:
     return jax.ops.segment_sum(terms, receivers, nodes, indices_are_sorted=True)
 
 
+def _spread(x: jax.Array, receivers: jax.Array) -> jax.Array:
+    """Without the hint, the gradient is 40 times as slow where degrees are skewed."""
+    return x.at[receivers].get(indices_are_sorted=True)
+
+
 def _plain_aggregate(aggr: str, x: jax.Array, senders: Any, receivers: Any, **_: Any) -> jax.Array:
     terms, nodes = x.astype(jnp.float32)[senders], len(x)
     if aggr == "max":
@@ -82,9 +87,10 @@ def _plain_aggregate(aggr: str, x: jax.Array, senders: Any, receivers: Any, **_:
 
 
 def _plain_attend(logits: Any, x: Any, senders: Any, receivers: Any, parts: int = 1) -> jax.Array:
-    peak = jax.ops.segment_max(logits, receivers, len(x), indices_are_sorted=True)
-    weights = jnp.exp(logits - jax.lax.stop_gradient(peak)[receivers])
-    weights /= _total(weights, receivers, len(x))[receivers]
+    fixed = jax.lax.stop_gradient(logits)
+    peak = jax.ops.segment_max(fixed, receivers, len(x), indices_are_sorted=True)
+    weights = jnp.exp(logits - _spread(peak, receivers))
+    weights /= _spread(_total(weights, receivers, len(x)), receivers)
 
     def mix(weights: Any, senders: Any, receivers: Any) -> jax.Array:
         return _total(weights[..., None] * x[senders], receivers, len(x))
@@ -98,17 +104,17 @@ def _plain_attend(logits: Any, x: Any, senders: Any, receivers: Any, parts: int 
 def _plain_gat(
     x: Any, src: Any, dst: Any, senders: Any, receivers: Any, parts: int = 1, **_: Any
 ) -> Any:
-    z = (x * src[None]).sum(2)[senders] + (x * dst[None]).sum(2)[receivers]
+    z = (x * src[None]).sum(2)[senders] + _spread((x * dst[None]).sum(2), receivers)
     return _plain_attend(jax.nn.leaky_relu(z, 0.2), x, senders, receivers, parts)
 
 
 def _plain_gat_v2(x: Any, weight: Any, senders: Any, receivers: Any, **_: Any) -> jax.Array:
-    logits = (jax.nn.leaky_relu(x[senders] + x[receivers], 0.2) * weight[None]).sum(2)
+    logits = (jax.nn.leaky_relu(x[senders] + _spread(x, receivers), 0.2) * weight[None]).sum(2)
     return _plain_attend(logits, x, senders, receivers)
 
 
 def _plain_simple(query: Any, key: Any, value: Any, senders: Any, receivers: Any, **_: Any) -> Any:
-    logits = (query[receivers] * key[senders]).sum(2) * key.shape[2] ** -0.5
+    logits = (_spread(query, receivers) * key[senders]).sum(2) * key.shape[2] ** -0.5
     return _plain_attend(logits, value, senders, receivers)
 
 

@@ -193,7 +193,7 @@ CASES = [
     Case("block_sparse_attention", [*[(1, 128, 2, 32)] * 3, ints([[1, -1], [0, 1]])]),
     Case("paged_attention", [(40, 4, 64), (4, 64, 2, 2, 64)], PAGES),
     Case("kv_cache_update", [(40, 2, 64), (40, 2, 64), (4, 64, 2, 2, 64)], PAGES),
-    Case("conv", [IMAGES, (3, 3, 16, 32)], dtype="float32"),
+    Case("conv", [IMAGES, (3, 3, 16, 32)], {"implementation": "cudnn"}, "float32"),
     Case("conv_transpose", [(2, 8, 8, 16), (3, 3, 16, 32)], {"strides": 2}),
     Case("matmul", [(64, 32), (32, 48)]),
     Case("matmul", [(2, 64, 32), (32, 48), (48,)], {"activation": "gelu"}, "float16"),

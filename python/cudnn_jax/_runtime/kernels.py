@@ -115,6 +115,10 @@ class _Record:
         return cls(value) if dataclasses.is_dataclass(value) else value
 
     def __repr__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
         """It keys Triton's cache, and a property may change while the fields do not."""
         names = [field.name for field in dataclasses.fields(self.record)]
         names += [n for n, x in inspect.getmembers(type(self.record)) if isinstance(x, _PROPERTIES)]
@@ -128,9 +132,11 @@ class _Record:
         import triton.language as tl
 
         value = self._wrapped(getattr(self.record, name))
-        if isinstance(value, tuple):
-            return tl.tuple([tl.constexpr(each) for each in value])
-        return tl.constexpr(value)
+        is_tuple = isinstance(value, tuple)
+        found = (
+            tl.tuple([tl.constexpr(each) for each in value]) if is_tuple else tl.constexpr(value)
+        )
+        return vars(self).setdefault(name, found)  # Triton asks again for each unrolled line.
 
 
 class _Compiling:

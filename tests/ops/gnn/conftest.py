@@ -10,12 +10,15 @@ def short_chunks(monkeypatch):
 
 
 @pytest.fixture
-def set_cache(monkeypatch):
+def narrow_tiles(monkeypatch):
     """So that small rows are walked in parts, by two programs that each take several tiles."""
 
-    def to(size):
-        small = {"_LINE_BYTES": 8, "_FEWEST_PROGRAMS": 2, "_MOST_EDGES": 32}
-        for name, value in (small | {"_CACHE_BYTES": size}).items():
+    def to(columns):
+        for name, value in {
+            "WIDEST_TILE": columns,
+            "_FEWEST_PROGRAMS": 2,
+            "_MOST_EDGES": 32,
+        }.items():
             monkeypatch.setattr(tiles, name, value)
 
     return to

@@ -56,9 +56,9 @@ def test_values_and_gradients(aggr, sizes, widths, dtype, is_sorted):
 
 
 @pytest.mark.parametrize("aggr", machine.first(["max", "sum", "mean"], 1))
-def test_rows_that_are_walked_in_parts(set_cache, aggr):
+def test_rows_that_are_walked_in_parts(narrow_tiles, aggr):
     edges = EdgeList.random(13, 13, 45)
-    set_cache(13 * 4 * 4)
+    narrow_tiles(4)
     inputs = edges.inputs(
         "float32", node_features=("s", 7), edge_features=("e", 1), concat_features=("n", 1)
     )

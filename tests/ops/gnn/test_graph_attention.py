@@ -106,11 +106,12 @@ def test_values_and_gradients(kind, sizes, heads, width, dtype, is_full, activat
 
 
 FUSED = [
-    ((13, 4, 45), 3, 3, "float32", {"dropout_mask", "map", "cache"}, "leaky_relu"),
+    ((13, 4, 45), 3, 3, "float32", {"dropout_mask", "map", "parts"}, "leaky_relu"),
     ((4, 6, 30), 2, 8, "bfloat16", {"dst_features"}, "elu"),
-    ((60, 40, 900), 8, 32, "float32", {"cache"}, "relu"),
-    ((300, 300, 3000), 5, 24, "float32", {"dropout_mask", "dst_features", "cache"}, "tanh"),
+    ((60, 40, 900), 8, 32, "float32", {"parts"}, "relu"),
+    ((300, 300, 3000), 5, 24, "float32", {"dropout_mask", "dst_features", "parts"}, "tanh"),
     ((20, 30, 200), 4, 64, "float16", {"dst_features", "dropout_mask", "map"}, "sigmoid"),
+    ((50, 50, 2000), 4, 32, "float32", set(), "leaky_relu"),
     ((9, 9, 60), 2, 256, "bfloat16", set(), "linear"),
     ((9, 9, 60), 1, 1, "float32", {"map"}, "scalar"),
     ((9, 5, 8), 40, 8, "float32", {"dst_features", "map"}, "leaky_relu"),
@@ -120,9 +121,9 @@ FUSED = [
 @pytest.mark.parametrize(
     ("sizes", "heads", "width", "dtype", "extras", "activation"), machine.first(FUSED, 2)
 )
-def test_gat_on_its_own_kernels(set_cache, sizes, heads, width, dtype, extras, activation):
-    if "cache" in extras:  # One head of the sources fits.
-        set_cache(sizes[0] * kernels.power_of_two(width) * 4)
+def test_gat_on_its_own_kernels(narrow_tiles, sizes, heads, width, dtype, extras, activation):
+    if "parts" in extras:
+        narrow_tiles(2 * kernels.power_of_two(width))
     edges = EdgeList.random(*sizes) if "map" in extras else EdgeList.random(*sizes).sorted()
     inputs, mask = make_inputs("gat", edges, heads, width, dtype), 1
     inputs = {n: x for n, x in inputs.items() if n in extras or n.startswith(("src", "dst_w"))}

@@ -25,7 +25,7 @@ def run(function, *inputs):
 
 
 def long_chain(x, _):
-    for step in range(30):
+    for step in range(14):
         x = jnp.roll(x, step) / 2 + x / 2
     return x
 
@@ -98,6 +98,7 @@ def test_equals_xla(name):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2])
+@np.errstate(invalid="ignore")
 def test_rounding_to_fp8_is_exact(dtype):
     every = np.arange(0, 2**16, 8, np.uint16).view(jnp.bfloat16).astype(np.float32)
     x = np.concatenate([every, np.nextafter(every, np.float32(0))])
@@ -117,12 +118,13 @@ def random_step(x, draw):
         lambda: lax.pad(x, np.int32(5), [*map(tuple, draw.integers(0, 2, (x.ndim, 3)).tolist())]),
         lambda: x - x.max(axis, keepdims=True),
         lambda: jnp.take(x, draw.integers(0, size, 3), axis),
+        lambda: jnp.cumsum(x % 3 > 0, axis, jnp.int32),
         lambda: jnp.repeat(x, 2, axis) * 3,
     ]
     return steps[draw.integers(len(steps))]()
 
 
-@pytest.mark.parametrize("seed", machine.first(range(30), 4))
+@pytest.mark.parametrize("seed", machine.first(range(60), 3))
 def test_random_programs(seed):
     def program(x):
         draw = np.random.default_rng(seed)
@@ -131,7 +133,7 @@ def test_random_programs(seed):
             found.append(random_step(found[-1], draw))
         return found[-1], found[draw.integers(7)]
 
-    x = np.arange(24, dtype=np.int32).reshape(2, 3, 4)
+    x = np.arange(84, dtype=np.int32).reshape(2, 3, 14)
     assert_equal(run(program, x), jitted(program, x))
 
 

@@ -81,7 +81,12 @@ def exposing(pointer, **changes):
             ValueError,
             "results must not overlap x",
         ),
-        ("results", lambda x, _: exposing(x, data=(x.address, True)), ValueError, "nor read-only"),
+        (
+            "results",
+            lambda x, _: exposing(x, data=(x.address, True)),
+            ValueError,
+            "not be read-only",
+        ),
         ("workspace", lambda *_: None, ValueError, "workspace must have"),
         (
             "workspace",
@@ -221,6 +226,7 @@ def test_a_captured_graph_reads_new_inputs_and_outlives_the_caches(case):
     assert np.isnan(memory.get(results)).all()
     calls.traced.cache_clear()
     variants._checked_call.cache_clear()
+    variants._checked_memory.cache_clear()
     inputs = [*inputs[:-1], -inputs[-1]]
     memory.write(launch.args[-1], inputs[-1])
     cupy.cuda.Device().synchronize()
@@ -254,7 +260,8 @@ def test_threads_and_ever_new_addresses():
 def test_it_follows_a_tuning_file_and_reuses_the_plan(tmp_path):
     a, b = np.ones((264, 136), jnp.bfloat16), np.ones((136, 520), jnp.bfloat16)
     options = {"activation": "gelu", "implementation": "cudnn"}
-    jitted(ops.matmul_forward_jax, a, b, **options)
+    with cudnn_jax.config(autotune=True):
+        jitted(ops.matmul_forward_jax, a, b, **options)
     cudnn_jax.save_tuning(path := tmp_path / "tuning.json")
     (decision,) = (each for each in store.read_file(str(path)).values() if "[264,136]" in each.call)
     before = cudnn_jax.cache_info()

@@ -9,13 +9,15 @@ from cudnn_jax.ops._activation_kernels import activate, expm1, log1p
 @triton.jit
 def evaluate(registers, terms, FUNCTION: tl.constexpr):
     for number in tl.static_range(FUNCTION.line_count):
-        registers += (_line(registers, terms, FUNCTION.lines[number]),)
+        # Given all the registers, each line would take a time that grows with their number.
+        a, b = registers[FUNCTION.lines[number].a], registers[FUNCTION.lines[number].b]
+        c = registers[FUNCTION.lines[number].c]
+        registers += (_line(a, b, c, terms, FUNCTION.lines[number]),)
     return registers
 
 
 @triton.jit
-def _line(registers, terms, LINE: tl.constexpr):
-    a, b = registers[LINE.a], registers[LINE.b]
+def _line(a, b, c, terms, LINE: tl.constexpr):
     KIND: tl.constexpr = LINE.kind
     DTYPE: tl.constexpr = getattr(tl, LINE.dtype)
     if KIND == "constant":
@@ -29,7 +31,7 @@ def _line(registers, terms, LINE: tl.constexpr):
     elif KIND == "bitcast":
         return a.to(DTYPE, bitcast=True)
     elif KIND == "select":
-        return tl.where(registers[LINE.c], b, a)
+        return tl.where(c, b, a)
     elif KIND == "operator":
         return getattr(a, LINE.constant)(b)
     elif KIND == "function":
@@ -39,6 +41,8 @@ def _line(registers, terms, LINE: tl.constexpr):
     elif KIND == "divide":
         a, b = tl.broadcast(a, b)
         return tl.div_rn(a, b)
+    elif KIND == "quotient":
+        return (a.to(tl.int64) * LINE.constant[0] >> LINE.constant[1]).to(a.dtype)
     elif KIND == "max":
         return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
     elif KIND == "min":

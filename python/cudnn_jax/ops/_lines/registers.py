@@ -100,6 +100,11 @@ class Registers:
     def operator(self, name: str, *xs: int) -> int:
         return self._add("operator", *xs, constant=f"__{name}__")
 
+    def quotient(self, x: int, divisor: int) -> int:
+        """Of an `x` from 0 to 2**31 - 1. A true division of a small one can be miscompiled."""
+        shift = 31 + (divisor - 1).bit_length()
+        return self._add("quotient", x, constant=(-(-(2**shift) // divisor), shift))
+
     def offset(self, address: int, index: int, stride: int) -> int:
         step = self.apply("mul", INT, index, self.constant(stride, INT))
         return self.apply("add", INT, address, step)

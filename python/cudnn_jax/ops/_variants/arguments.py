@@ -62,6 +62,12 @@ def join(
     return made
 
 
+@functools.lru_cache(1024)
+def count(outline: Outline) -> int:
+    """Of its arrays."""
+    return sum(leaf is None for _, leaf in leaves(outline, ""))
+
+
 def leaves(outline: Outline, name: str) -> Iterator[tuple[str, Outline]]:
     """The arrays and other values, each with its name for an error."""
     if outline is None or outline[0] not in ("items", "fields"):

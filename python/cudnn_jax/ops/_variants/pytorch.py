@@ -50,7 +50,7 @@ def call(function: Callable[..., Any], inputs: Any, options: Any, results: Any) 
         if is_compiling or not _is_plain(tensors):
             made = getattr(torch.ops.cudnn_jax, name).default(tensors, key)
         else:
-            made = _Eager.apply(key, *tensors) if _signatures[key][1] else _run(tensors, key)
+            made = _record(key, *tensors) if _signatures[key][1] else _run_checked(tensors, key)
         return arguments.join(found, iter(made))
     written: list[torch.Tensor] = []
     if arguments.split(results, torch.is_tensor, written) and not written:
@@ -156,6 +156,7 @@ class _Prepared(NamedTuple):
     results: list[tuple[tuple[int, ...], torch.dtype]]
     absent: list[int]
     """The places of the call's inputs that no launch reads, and that are not given."""
+    device: torch.device
 
 
 @functools.lru_cache(calls.CACHED_CALLS)
@@ -181,25 +182,44 @@ def _prepared(key: str) -> _Prepared:
         [(t.shape, getattr(torch, t.dtype.name)) for t in each]
         for each in ([t for n, t in enumerate(found.inputs) if n not in absent], found.results)
     )
-    return _Prepared(found, inputs, results, absent)
+    device = torch.device("cpu" if signature.settings.emulate else f"cuda:{signature.device}")
+    return _Prepared(found, inputs, results, absent, device)
 
 
 def _allocate(tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
-    _, inputs, results, _ = _prepared(key)
-    if [(x.shape, x.dtype) for x in tensors] != inputs:
-        raise ValueError(f"this call was traced for {inputs}, and is given other tensors")
-    return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in results]
+    """For fake tensors."""
+    _check_types(tensors, _prepared(key).inputs)
+    return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in _prepared(key).results]
+
+
+def _check_types(tensors: Sequence[torch.Tensor], types: Any) -> None:
+    if [(x.shape, x.dtype) for x in tensors] != types:
+        raise ValueError(f"this call was traced for {types}, and is given other tensors")
+
+
+def _check_devices(tensors: Sequence[torch.Tensor], device: torch.device) -> None:
+    if others := [x.device for x in tensors if x.device != device]:
+        raise ValueError(f"all tensors must be on {device}, and one is on {others[0]}")
 
 
 def _run(tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
-    results = _allocate(tensors, key)
-    _launch(_prepared(key), [_dense(x) for x in tensors], results)
+    _check_types(tensors, _prepared(key).inputs)
+    _check_devices(tensors, _prepared(key).device)
+    return _run_checked(tensors, key)
+
+
+def _run_checked(tensors: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
+    prepared, empty = _prepared(key), tensors[0].new_empty
+    results = [empty(shape, dtype=dtype) for shape, dtype in prepared.results]
+    _launch(prepared, [*map(_dense, tensors), *results])
     return results
 
 
 def _run_into(tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor], key: str) -> None:
-    found, inputs, types, _ = prepared = _prepared(key)
-    if [(x.shape, x.dtype) for x in (*tensors, *results)] != inputs + types:
+    found, inputs, types, _, device = prepared = _prepared(key)
+    _check_types(tensors, inputs)
+    _check_devices([*tensors, *results], device)
+    if [(x.shape, x.dtype) for x in results] != types:
         given = [(tuple(x.shape), x.dtype) for x in results]
         raise ValueError(f"results must hold tensors of {types}, got {given}")
 
@@ -207,8 +227,8 @@ def _run_into(tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor], 
         own = (f"results[{place}]" for place in range(len(results)))
         return [*calls.array_names(*found.signature[:2]), *own]
 
-    read, written = [_dense(x) for x in tensors], [_dense(x) for x in results]
-    _launch(prepared, read, written, names)
+    written = [_dense(x) for x in results]
+    _launch(prepared, [*map(_dense, tensors), *written], names)
     for result, dense in zip(results, written, strict=True):
         if dense is not result:
             result.copy_(dense)
@@ -226,12 +246,9 @@ def _dense(x: torch.Tensor) -> torch.Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _launch(prepared: _Prepared, inputs: list[Any], results: list[Any], names: Any = None) -> None:
+def _launch(prepared: _Prepared, every: list[torch.Tensor], names: Any = None) -> None:
     """With `names`, it checks for overlaps."""
-    every, found, signature = inputs + results, prepared.call, prepared.call.signature
-    device = -1 if signature.settings.emulate else signature.device
-    if any(x.get_device() != device for x in every):
-        raise ValueError(f"all tensors must be on one device, got {[x.device for x in every]}")
+    found, device = prepared.call, prepared.device.index
     addresses, size = [x.data_ptr() for x in every], found.workspace_bytes
     for place in prepared.absent:
         addresses.insert(place, 0)
@@ -241,7 +258,7 @@ def _launch(prepared: _Prepared, inputs: list[Any], results: list[Any], names: A
     if names:
         found.check_apart(addresses, scratch, names)
     found.launch(
-        addresses, scratch, 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device)
+        addresses, scratch, 0 if device is None else torch._C._cuda_getCurrentRawStream(device)
     )
 
 
@@ -251,8 +268,9 @@ def _keep(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.set_materialize_grads(False)
     if ":" not in ctx.key and _signatures[ctx.key][1]:
         both, every = _passes(ctx.key), [*tensors, *output]
-        ctx.save_for_backward(*(every[place] for place in both.kept))
-        ctx.mark_non_differentiable(*(x for i, x in enumerate(output) if i not in both.moving))
+        ctx.save_for_backward(*[every[place] for place in both.kept])
+        if len(both.moving) < len(output):
+            ctx.mark_non_differentiable(*[x for i, x in enumerate(output) if i not in both.moving])
 
 
 def _pull_back(ctx: Any, cotangents: Any) -> tuple[list[Any], None]:
@@ -278,13 +296,17 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, key: str, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results = _run(tensors, key)
+        results = _run_checked(tensors, key)
         _keep(ctx, (tensors, key), results)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         return None, *_pull_back(ctx, cotangents)[0]
+
+
+_record = super(torch.autograd.Function, _Eager).apply
+"""Past the wrapper for torch.func."""
 
 
 @functools.cache

@@ -85,7 +85,7 @@ def query(
     ]
     if device is None:
         device = max([0, *_devices_of([address for address, *_ in described if address][:1])])
-    types = tuple(each[1:] for each in described)
+    types = tuple(each[1:3] for each in described)
     call, results = calls.traced(Signature.now(function, outline, types, operator.index(device)))
     call.prepare()
     return Needs(arguments.join(results, iter(call.results)), call.workspace_bytes)
@@ -97,38 +97,51 @@ def variant_of(function: Callable[..., Any]) -> Callable[..., None]:
     ) -> None:
         arrays: list[Any] = []
         outline = arguments.split((inputs, options), _is_array, arrays)
-        count = len(arrays)
         written = arguments.split(results, _is_array, arrays)
-
-        def names() -> list[str]:
-            own = [name for name, leaf in arguments.leaves(written, "results") if leaf is None]
-            return [*calls.array_names(function, outline), *own, "workspace"]
-
         if workspace is not None:
             if not _is_array(workspace):
                 raise TypeError(f"workspace must be {_WANTED}, got {type(workspace).__name__}")
             arrays.append(workspace)
         try:
-            described = [_describe(x, "", n >= count) for n, x in enumerate(arrays)]
+            described = tuple(map(_describe, arrays))
         except ValueError:  # Only now are the names worth their time.
-            described = [_describe(x, names()[n], n >= count) for n, x in enumerate(arrays)]
-        addresses, types = [each[0] for each in described], tuple([each[1:] for each in described])
-        signature = Signature.now(
-            function, outline, types[:count], _device(addresses, types, names)
-        )
-        key = signature, written, types[count:], workspace is not None
+            described = tuple(map(_describe, arrays, _names(function, outline, written)))
+        unplaced = Signature.now(function, outline, (), 0)
+        addresses = [each[0] for each in described]
+        devices = _devices_of(addresses)
         try:
-            call = _checked_call(*key)
+            call = _checked_memory(unplaced, written, described, *devices)
         except TypeError:
             calls.check_values(function, outline, _WANTED)
             _check_results(written)
             raise
-        scratch = 0 if workspace is None else addresses.pop()
-        call.check_apart(addresses, scratch, names)
-        call.launch(addresses, scratch, _handle(stream))
+        call.launch(addresses, 0 if workspace is None else addresses.pop(), _handle(stream))
 
     _DEFINITIONS[variant] = function
     return variant
+
+
+def _names(function: Any, outline: Any, written: Any) -> list[str]:
+    own = [name for name, leaf in arguments.leaves(written, "results") if leaf is None]
+    return [*calls.array_names(function, outline), *own, "workspace"]
+
+
+@functools.lru_cache(calls.CACHED_CALLS)
+def _checked_memory(unplaced: Signature, written: Any, described: Any, *devices: int) -> Call:
+    """A loop gives the same arrays again."""
+    names = functools.partial(_names, unplaced.function, unplaced.outline, written)
+    inputs, results = arguments.count(unplaced.outline), arguments.count(written)
+    addresses, types = [each[0] for each in described], tuple([each[1:3] for each in described])
+    for number, (*_, is_read_only) in enumerate(described[inputs:], inputs):
+        if is_read_only:
+            raise ValueError(f"{names()[number]} must not be read-only")
+    signature = unplaced._replace(
+        types=types[:inputs], device=_device(addresses, types, devices, names)
+    )
+    has_workspace = len(described) > inputs + results
+    call = _checked_call(signature, written, types[inputs:], has_workspace)
+    call.check_apart(addresses, addresses.pop() if has_workspace else 0, names)
+    return call
 
 
 @functools.lru_cache(calls.CACHED_CALLS)
@@ -179,9 +192,10 @@ def _has_a_type(x: Any) -> bool:
     return is_typed or _is_array(x)
 
 
-def _describe(x: Any, name: str, is_written: bool = False) -> tuple[int, tuple[int, ...], str]:
+def _describe(x: Any, name: str = "") -> tuple[int, tuple[int, ...], str, bool]:
+    """Its address, shape and dtype, and whether it is read-only."""
     if type(x) is Pointer:
-        return x.address, x.shape, x.dtype
+        return x.address, x.shape, x.dtype, False
     try:
         interface = x.__cuda_array_interface__
     except (AttributeError, RuntimeError, TypeError) as error:
@@ -197,9 +211,9 @@ def _describe(x: Any, name: str, is_written: bool = False) -> tuple[int, tuple[i
             if size > 1 and stride != step and all(shape):
                 raise ValueError(f"{name} must be contiguous and row-major, got strides {strides}")
             step *= size
-    if interface.get("mask") is not None or (is_written and is_read_only):
-        raise ValueError(f"{name} must be neither masked nor read-only")
-    return address or 0, shape, dtype
+    if interface.get("mask") is not None:
+        raise ValueError(f"{name} must not be masked")
+    return address or 0, shape, dtype, is_read_only
 
 
 def _name_of(dtype: Any, name: str) -> str:
@@ -214,8 +228,10 @@ def _devices_of(addresses: list[int]) -> list[int]:
     return [0] * len(addresses) if config.current().emulate else native.devices_of(addresses)
 
 
-def _device(addresses: list[int], types: Sequence[Any], names: Callable[[], list[str]]) -> int:
-    devices, first = _devices_of(addresses), None
+def _device(
+    addresses: list[int], types: Any, devices: Sequence[int], names: Callable[[], list[str]]
+) -> int:
+    first = None
     for number, (address, device) in enumerate(zip(addresses, devices, strict=True)):
         if 0 in types[number][0]:
             continue
@@ -237,11 +253,13 @@ def _device(addresses: list[int], types: Sequence[Any], names: Callable[[], list
 
 
 def _handle(stream: Any) -> int:
-    for attribute in () if type(stream) is int else ("ptr", "cuda_stream"):
+    if type(stream) is int and 0 <= stream < 2**64:
+        return stream
+    for attribute in ("ptr", "cuda_stream"):
         stream = getattr(stream, attribute, stream)
     if hasattr(stream, "__cuda_stream__"):
         stream = stream.__cuda_stream__()[1]
-    stream = int(stream) if isinstance(stream, np.integer) else stream
-    if type(stream) is not int or not 0 <= stream < 2**64:
-        raise TypeError(f"stream must be a CUDA stream or its handle, got {stream!r}")
-    return stream
+    try:
+        return _natural(stream)
+    except TypeError:
+        raise TypeError(f"stream must be a CUDA stream or its handle, got {stream!r}") from None

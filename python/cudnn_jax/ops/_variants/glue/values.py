@@ -148,9 +148,23 @@ class Reader(Registers):
         def digit(size: int, stride: int) -> int:
             if size == 1:
                 return self.index(0)
-            above = index if stride == 1 else self.operator("floordiv", index, self.index(stride))
-            is_first = size * stride == math.prod(shape)
-            return above if is_first else self.operator("mod", above, self.index(size))
+            own = above(stride)
+            if size * stride == math.prod(shape):
+                return own
+            whole = self.on_indices("mul", above(size * stride), self.index(size))
+            return self.on_indices("sub", own, whole)
+
+        def above(stride: int) -> int:
+            """Only the odd factor is a product, so that Triton still sees runs of equal results."""
+            even, unsigned = stride & -stride, f"u{self.index_type}"
+            if stride == 1:
+                return index
+            is_product = even < stride and math.prod(shape) // even <= 2**31
+            found = self.convert(index, self.index_type, unsigned)
+            if (divisor := even if is_product else stride) > 1:
+                found = self.operator("floordiv", found, self.constant(divisor, unsigned))
+            found = self.quotient(found, stride // even) if is_product else found
+            return self.convert(found, unsigned, self.index_type)
 
         return list(map(digit, shape, strides_of(shape)))
 

@@ -1,7 +1,7 @@
 """GAT on kernels of its own, for calls that read and give nothing for an edge but dropout."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from cudnn_jax._primitive.declaration import Arrays, Request
 from cudnn_jax._runtime import kernels
 from cudnn_jax.ops.gnn._edges import walks
-from cudnn_jax.ops.gnn._edges.ends import Ends, both_ends
+from cudnn_jax.ops.gnn._edges.ends import both_ends
 from cudnn_jax.ops.gnn._edges.tiles import WIDEST_TILE, Tiling
 
 _KERNELS = "cudnn_jax.ops.gnn._attention.kernels.gat"
@@ -20,14 +20,23 @@ _NOTES, _MERGED_ELEMENTS = 4, 4096
 class Problem(Tiling):
     activation: str
     alpha: float
-    sums: int = 0
-    """How many a destination's head takes over its edges."""
-    noted_heads: int = 0
+    gives: Literal["out", "notes", "d_src"]
     reduction, picks = "sum", False
 
     @property
-    def narrowest(self) -> int:
-        return max(super().narrowest, self.width)
+    def sums(self) -> int:
+        """How many a destination's head takes over its edges."""
+        return _NOTES if self.gives == "notes" else self.width
+
+    @property
+    def tile_elements(self) -> int:
+        return super().tile_elements * (2 if self.gives == "d_src" else 1)
+
+    @property
+    def most_edges(self) -> int:
+        """With one node in a tile of `notes`, ptxas waits for each row before it loads the next."""
+        is_halved = self.gives == "notes" and 4 <= self.tile_pairs == super().most_edges
+        return super().most_edges // (2 if is_halved else 1)
 
 
 def serves(arrays: Arrays, options: Any) -> bool:
@@ -36,20 +45,15 @@ def serves(arrays: Arrays, options: Any) -> bool:
 
 
 def forward(arrays: Arrays, options: Any, request: Request) -> Arrays:
-    destinations, sources = both_ends(arrays)
-    problem = _problem(arrays, options, destinations, sources)
+    problem = _problem(arrays, options, "out")
     shape, dtype = (problem.nodes, problem.heads, problem.width), arrays["src_features"].dtype
-    problem = dataclasses.replace(problem, sums=problem.width)
     return _into_destinations(request, arrays, problem, out=jax.ShapeDtypeStruct(shape, dtype))
 
 
 def backward(arrays: Arrays, options: Any, request: Request) -> Arrays:
-    destinations, sources = both_ends(arrays)
-    problem = _problem(arrays, options, sources, destinations)
-    noting = _problem(arrays, options, destinations, sources)
-    problem = dataclasses.replace(problem, noted_heads=problem.tile_heads)
-    noting = dataclasses.replace(noting, noted_heads=problem.tile_heads, sums=_NOTES)
-    slots = problem.parts, destinations.size, problem.tile_heads
+    _, sources = both_ends(arrays)
+    noting, problem = _problem(arrays, options, "notes"), _problem(arrays, options, "d_src")
+    slots = noting.nodes, noting.heads
     noted = _into_destinations(
         request, arrays, noting, notes=_floats(*slots, _NOTES), d_scores=_floats(*slots)
     )
@@ -68,7 +72,7 @@ def backward(arrays: Arrays, options: Any, request: Request) -> Arrays:
     if dst is None:
         gradients["dst_weight"] = found["d_dst_weights"].sum(0)
     else:
-        d_scores = noted["d_scores"].swapaxes(0, 1).reshape(len(dst), -1, 1)[:, : problem.heads]
+        d_scores = noted["d_scores"][..., None]
         gradients["dst_features"] = d_scores * arrays["dst_weight"].astype(jnp.float32)[None]
         terms = d_scores * dst.astype(jnp.float32)
         gradients["dst_weight"] = jnp.where(d_scores == 0, 0, terms).sum(0)
@@ -97,10 +101,10 @@ def _into_destinations(request: Request, arrays: Arrays, problem: Problem, **res
     )
 
 
-def _problem(arrays: Arrays, options: Any, own: Ends, other: Ends) -> Problem:
-    x = arrays["src_features"]
-    sizes = own.size, len(own.ids), x.shape[1], x.shape[2], other.size, x.itemsize
-    return Problem(*sizes, *options.activation)
+def _problem(arrays: Arrays, options: Any, gives: Any) -> Problem:
+    own, other = both_ends(arrays)[:: -1 if gives == "d_src" else 1]
+    (_, heads, width), (name, alpha) = arrays["src_features"].shape, options.activation
+    return Problem(own.size, len(own.ids), heads, width, other.size, name, alpha, gives)
 
 
 def _reads(arrays: Arrays) -> dict[str, jax.Array | None]:

@@ -7,10 +7,7 @@ from cudnn_jax._runtime import kernels
 # Of a warp's tile: its elements, its channels, its edges, and those of one node.
 _TILE, WIDEST_TILE, _MOST_EDGES, _LONGEST_TILE = 512, 256, 128, 16
 _SHORTEST_CHUNK, _LONGEST_CHUNK, _CHUNKS = 64, 1024, 8192
-# The part of an H100's L2 cache that every processor can use, and one of its lines.
-_CACHE_BYTES, _LINE_BYTES = 24 * 2**20, 128
 _TILES_OF_A_PROGRAM, _FEWEST_PROGRAMS, _MOST_PROGRAMS = 8, 32 * kernels.PROCESSORS, 2**15
-_FEWEST_NODES, _EVICTION = 1, "evict_first"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,45 +18,37 @@ class Tiling:
     width: int
     table_rows: int
     """Of the array whose rows the edges gather."""
-    itemsize: int
-
-    @property
-    def eviction(self) -> str:
-        return _EVICTION
-
-    @property
-    def narrowest(self) -> int:
-        """The fewest columns that a tile should have."""
-        return _LINE_BYTES // self.itemsize
 
     @property
     def state_words(self) -> int:
         return 1
 
     @property
-    def tile_columns(self) -> int:
-        """All edges visit one part of the rows before the next, so that it may stay in cache."""
-        cached = kernels.power_of_two(_CACHE_BYTES // (self.table_rows * self.itemsize) + 1) // 2
-        return min(cached, WIDEST_TILE) if cached >= self.narrowest else WIDEST_TILE
+    def tile_elements(self) -> int:
+        return _TILE // self.state_words
+
+    @property
+    def most_edges(self) -> int:
+        """Of one node in a tile."""
+        return min(self.tile_pairs, _LONGEST_TILE)
 
     @property
     def tile_width(self) -> int:
-        return min(kernels.power_of_two(self.width), self.tile_columns)
+        return min(kernels.power_of_two(self.width), WIDEST_TILE)
 
     @property
     def tile_heads(self) -> int:
-        return min(kernels.power_of_two(self.heads), self.tile_columns // self.tile_width)
+        return min(kernels.power_of_two(self.heads), WIDEST_TILE // self.tile_width)
 
     @property
     def tile_pairs(self) -> int:
         """Its nodes times its edges."""
-        return min(_TILE // (self.tile_heads * self.tile_width * self.state_words), _MOST_EDGES)
+        return min(self.tile_elements // (self.tile_heads * self.tile_width), _MOST_EDGES)
 
     @property
     def tile_edges(self) -> int:
         degree = kernels.power_of_two(kernels.blocks(self.edges, self.nodes))
-        nodes = _FEWEST_NODES if self.tile_columns < WIDEST_TILE else 1
-        return min(max(degree, 8), max(self.tile_pairs // nodes, 1), _LONGEST_TILE)
+        return min(max(degree, 8), self.most_edges)
 
     @property
     def tile_nodes(self) -> int:

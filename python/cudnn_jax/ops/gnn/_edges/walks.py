@@ -29,12 +29,6 @@ class Problem(Tiling):
     alpha: float
     takes_slope: bool
     """Whether a term is the activation's slope, rather than its value."""
-    has_edge_values: bool
-
-    @property
-    def narrowest(self) -> int:
-        """Each part would read or write a piece of every row of `weights` and `dots`."""
-        return self.heads * self.width if self.has_edge_values else super().narrowest
 
     @property
     def picks(self) -> bool:
@@ -68,7 +62,6 @@ def walk(
         heads=heads,
         width=table.shape[2],
         table_rows=len(table),
-        itemsize=table.itemsize,
         reduction=reduction,
         table_heads=table.shape[1],
         held_heads=held.shape[1],
@@ -77,7 +70,6 @@ def walk(
         activation=activation.name,
         alpha=activation.alpha,
         takes_slope=takes_slope,
-        has_edge_values="dots" in results or ("weights" in arrays and weights.shape[1] > 1),
     )
     for_nodes = problem.nodes, heads, problem.width
     shapes = {"out": for_nodes, "places": for_nodes, "dots": (problem.strips, problem.edges, heads)}

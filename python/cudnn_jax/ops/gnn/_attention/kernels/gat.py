@@ -44,7 +44,7 @@ def into_destinations(
         is_stored = is_mine & is_column
         score = _dot(lists.row_of(dst, node, head, channel, is_stored, P.heads, P), dst_vector)
         if d_out is not None:
-            d_own = lists.row_of(d_out, node, head, channel, is_stored, P.heads, P, P.eviction)
+            d_own = lists.row_of(d_out, node, head, channel, is_stored, P.heads, P, lists.ONCE)
         total = tl.zeros([P.tile_heads, P.tile_nodes, 1, 1], tl.float32)
         mixed = tl.zeros([P.tile_heads, P.tile_nodes, 1, P.tile_width], tl.float32)
         peak, slopes, sloped = total + _NOTHING, total, mixed
@@ -74,7 +74,7 @@ def into_destinations(
         if tile >= P.chunk_tiles:
             _finish(out, notes, d_scores, node, head, lane, is_lane, peak, total, sums, P)
         elif spills is not None:
-            at = job.to(tl.int64) * P.heads + head
+            at = _slot(job, head, P)
             tl.store(spills + at * P.sums + lane, sums, is_lane)
             tl.store(spilled_totals + at * 2, peak, is_mine & (head < P.heads))
             tl.store(spilled_totals + at * 2 + 1, total, is_mine & (head < P.heads))
@@ -104,7 +104,7 @@ def merge_destinations(
         peak, last = total + _NOTHING, tl.cdiv(end, P.chunk)
         for top in range(first, last, ROWS):
             chunk = top + tl.arange(0, ROWS)[None, None, :, None]
-            at, exists = chunk.to(tl.int64) * P.heads + head, chunk < last
+            at, exists = _slot(chunk, head, P), chunk < last
             peak, fade, weight = _weights(
                 peak, tl.load(spilled_totals + at * 2, exists, _NOTHING), 2
             )
@@ -114,7 +114,7 @@ def merge_destinations(
             part = tl.load(spills + at * P.sums + lane, exists & (lane < P.sums), 0.0)
             sums = sums * fade + _sum(weight * part, 2)
         if notes is not None:
-            score = tl.load(spills + (first.to(tl.int64) * P.heads + head) * P.sums)
+            score = tl.load(spills + _slot(first, head, P) * P.sums)
             sums = tl.where(lane == 0, score, sums)
         _finish(out, notes, d_scores, node, head, lane, lane < P.sums, peak, total, sums, P)
         pending = tl.where(pending == first, P.chunks, pending)
@@ -154,10 +154,8 @@ def out_of_sources(
         is_stored = is_mine & is_column
         if d_dst_weights is not None:
             is_destination = is_mine & is_first & (node < P.table_rows) & is_head
-            d_dst_score = tl.load(
-                d_scores + _slot(node, head, P.table_rows, P), is_destination, 0.0
-            )
-        own = lists.row_of(src, node, head, channel, is_stored, P.heads, P, P.eviction)
+            d_dst_score = tl.load(d_scores + _slot(node, head, P), is_destination, 0.0)
+        own = lists.row_of(src, node, head, channel, is_stored, P.heads, P, lists.ONCE)
         score = _dot(own, src_vector)
         mixed, sloped, deltas = zeros, zeros, tl.zeros_like(score)
         place = begin + tl.arange(0, P.tile_edges)[None, None, :, None]
@@ -168,10 +166,10 @@ def out_of_sources(
             factor = _dropout(
                 dropout_mask, edge_rows, lists.listed(order, place, end), exists, head, P
             )
-            noted = notes + _slot(row, head, P.table_rows, P) * 4
+            noted = notes + _slot(row, head, P) * 4
             is_row = lists.is_below(row, P.table_rows)
-            other, peak = tl.load(noted, is_row, 0.0), tl.load(noted + 1, is_row, 0.0)
-            inverse, delta = tl.load(noted + 2, is_row, 0.0), tl.load(noted + 3, is_row, 0.0)
+            other, peak = _pair(noted, is_row & is_head)
+            inverse, delta = _pair(noted + 2, is_row & is_head)
             d_row = lists.row_of(d_out, row, head, channel, is_row & is_column, P.heads, P)
             logit, slope = activated(score + other, P)
             weight = _exp(tl.minimum(logit, peak) - peak) * inverse  # It may be rounded otherwise.
@@ -188,7 +186,7 @@ def out_of_sources(
             d_dst_vector += tl.where(d_dst_score == 0, 0.0, d_dst_score * own)
         if tile >= P.chunk_tiles:
             at = d_src + node.to(tl.int64) * (P.heads * P.width) + column
-            tl.store(at, mixed.to(d_src.dtype.element_ty), is_stored, eviction_policy=P.eviction)
+            tl.store(at, mixed.to(d_src.dtype.element_ty), is_stored, eviction_policy=lists.ONCE)
         elif spills is not None:
             tl.store(spills + job.to(tl.int64) * (P.heads * P.width) + column, mixed, is_stored)
 
@@ -212,10 +210,10 @@ def _finish(out, notes, d_scores, node, head, lane, is_lane, peak, total, sums, 
     inverse = tl.where(total == 0, 0.0, 1 / total)
     means = tl.where(total == 0, 0.0, sums * inverse)
     if notes is None:
-        at = out + (node.to(tl.int64) * P.heads + head) * P.width + lane
-        tl.store(at, means.to(out.dtype.element_ty), is_lane, eviction_policy=P.eviction)
+        at = out + _slot(node, head, P) * P.width + lane
+        tl.store(at, means.to(out.dtype.element_ty), is_lane, eviction_policy=lists.ONCE)
     else:
-        slot, delta = _slot(node, head, P.nodes, P), _lane(means, lane, 2)
+        slot, delta = _slot(node, head, P), _lane(means, lane, 2)
         d_score = _lane(means, lane, 3) - delta * _lane(means, lane, 1)
         noted = _four(lane, sums, tl.where(total == 0, 0.0, peak), inverse, delta)
         tl.store(notes + slot * 4 + lane, noted, is_lane)
@@ -223,10 +221,16 @@ def _finish(out, notes, d_scores, node, head, lane, is_lane, peak, total, sums, 
 
 
 @triton.jit
-def _slot(node, head, NODES: tl.constexpr, P: tl.constexpr):
-    """The notes of a part's heads lie together, so that they too stay in cache."""
-    first = (head // P.noted_heads).to(tl.int64) * NODES * P.noted_heads + head % P.noted_heads
-    return first + node.to(tl.int64) * P.noted_heads
+def _slot(node, head, P: tl.constexpr):
+    return node.to(tl.int64) * P.heads + head
+
+
+@triton.jit
+def _pair(at, exists):
+    """Two floats, in one load."""
+    both = tl.load(at.to(tl.pointer_type(tl.int64)), exists, 0)
+    low, high = both.to(tl.int32), (both >> 32).to(tl.int32)
+    return low.to(tl.float32, bitcast=True), high.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -236,7 +240,7 @@ def _dropout(dropout_mask, edge_rows, position, exists, head, P: tl.constexpr):
     else:
         row = lists.looked_up(edge_rows, tl.where(exists, position, -1), P.edges)
         is_row = lists.is_below(row, P.edges) & (head < P.heads)
-        return tl.load(dropout_mask + row.to(tl.int64) * P.heads + head, is_row, 0.0).to(tl.float32)
+        return tl.load(dropout_mask + _slot(row, head, P), is_row, 0.0).to(tl.float32)
 
 
 @triton.jit

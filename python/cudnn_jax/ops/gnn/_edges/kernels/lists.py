@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 
 _NAN, _USUAL = tl.constexpr(float("nan")), tl.constexpr("")
+ONCE = tl.constexpr("evict_first")
+"""For a node's own row, which should not push the gathered ones out of the cache."""
 
 
 @triton.jit

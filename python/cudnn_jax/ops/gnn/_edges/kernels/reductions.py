@@ -7,6 +7,8 @@ integer maximum finds both, gives ties to the first edge, and keeps NaN.
 import triton
 import triton.language as tl
 
+from cudnn_jax.ops.gnn._edges.kernels import lists
+
 _TOP, _NOTHING = tl.constexpr(2**31 - 1), tl.constexpr(-(2**63))
 
 
@@ -57,7 +59,7 @@ def finish(out, places, at, is_inside, total, degree, P: tl.constexpr):
     else:
         value = total
     if out is not None:
-        tl.store(out + at, value.to(out.dtype.element_ty), is_inside, eviction_policy=P.eviction)
+        tl.store(out + at, value.to(out.dtype.element_ty), is_inside, eviction_policy=lists.ONCE)
 
 
 @triton.jit

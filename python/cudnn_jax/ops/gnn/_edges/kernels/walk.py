@@ -45,7 +45,7 @@ def walk(
         job, node, begin, end, is_mine, _is_first = lists.jobs(offsets, ids, order, tile, P)
         is_stored = is_mine & is_column
         if held is not None:
-            own = lists.row_of(held, node, head, channel, is_stored, P.held_heads, P, P.eviction)
+            own = lists.row_of(held, node, head, channel, is_stored, P.held_heads, P, lists.ONCE)
         total = reductions.empty([P.tile_heads, P.tile_nodes, 1, P.tile_width], P)
         place = begin + tl.arange(0, P.tile_edges)[None, None, :, None]
         following = lists.listed(rows, place, end)
