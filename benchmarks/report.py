@@ -23,11 +23,6 @@ _FAMILIES = {
     "Native sparse attention": ("nsa/",),
     "Graphs": ("gnn/",),
 }
-UNMEASURED = (
-    "gnn/gat-arxiv-hub",
-    *(f"gnn/{op}-products-{degrees}" for degrees in ("even", "power") for op in ("sum", "gat")),
-)
-"""These rows have no committed results."""
 _CANDIDATES = (
     OURS,
     training.IMPORTED,
@@ -49,8 +44,6 @@ M x K x N. Times are in microseconds unless said.
 ## Whole models
 
 {models}
-
-Not measured yet: {unmeasured}.
 
 {tables}
 
@@ -156,8 +149,8 @@ The graphs are random. With power-law degrees, a node is the number of nodes tim
 uniform number, at either end. All candidates get their edges sorted beforehand, and PyG's layers
 have no projections. Memory is what a call needs beside its inputs, results included. The limit
 counts one read of a row for each edge, so caching can beat it. `gnn/basis` mixes 16 types into 4.
-With skewed degrees, plain JAX's backward pass of `gnn/gat` is many times slower than with even
-ones, and that of `gnn/simple` is as slow. The cause is not known, so a better plain form may exist.
+Plain JAX is told that the receivers are sorted, in its gathers too. XLA then fuses them with its
+sums, and stores no array of edges times features.
 
 These three families ran with `--xla_gpu_autotune_level=3`. The rows of 64k tokens in `nsa/` have
 3 rounds.
@@ -297,7 +290,6 @@ def render(results: dict[str, Any]) -> str:
         jax=results["jax"],
         models=_models_section(results["models"]),
         tables=tables(results["records"]),
-        unmeasured=", ".join(f"`{name}`" for name in UNMEASURED),
         planning=planning_table(results["planning"]),
         host=host_table(results["host_time"]),
         host_calls=host_time.CALLS,

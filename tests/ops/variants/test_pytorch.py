@@ -283,6 +283,19 @@ def test_the_manual_runs_and_starts_no_back_end(number):
 
 
 @pytest.mark.gpu
+def test_replays_survive_new_memory_at_old_addresses():
+    def step():
+        inputs, options, learnt, _ = learning(QUICK[0])
+        out = ops.sdpa_forward(*inputs, **options)
+        return to_numpy([out, *torch.autograd.grad(out, learnt, out)])
+
+    expected = step()
+    for _ in range(6):
+        torch.cuda.empty_cache()
+        assert_equal(step(), expected)
+
+
+@pytest.mark.gpu
 def test_a_tensor_on_the_host_is_refused():
     with pytest.raises(ValueError, match="weight must be on a CUDA device"):
         ops.rms_norm_forward(torch.ones(4, 8, device="cuda"), torch.ones(8))
