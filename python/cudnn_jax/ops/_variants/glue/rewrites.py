@@ -56,9 +56,11 @@ def rounded_to_fp8(x: jax.Array, dtype: Any) -> jax.Array:
     return jnp.where(jnp.abs(rounded) <= float(info.max), rounded, beyond)
 
 
-def _random_bits(key: jax.Array, *, bit_width: int, shape: Any) -> jax.Array:
+def _random_bits(
+    key: jax.Array, *, bit_width: int, shape: Any, num_streams: int = 1, **_: Any
+) -> jax.Array:
     """JAX's partitionable Threefry-2x32 (Salmon et al., 2011)."""
-    if key.shape != (2,) or bit_width != 32 or not jax.threefry_partitionable.value:
+    if (key.shape, bit_width, num_streams) != ((2,), 32, 1) or not jax.threefry_partitionable.value:
         raise Unsupported("it draws only 32 bits, from one key of partitionable Threefry")
     words = key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)
     counts = lax.iota(jnp.uint32, int(np.prod(shape)))
@@ -77,6 +79,11 @@ def _random_wrap(words: jax.Array, *, impl: Any) -> jax.Array:
     return words
 
 
+def _expanded(*xs: jax.Array, _prim: Any) -> list[jax.Array]:
+    """From JAX 0.12 on, `searchsorted` is one of these."""
+    return jax.tree.leaves(_prim.expand(*_prim.in_tree.unflatten(xs)))
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
     "split": _split,
     "stack": lambda *xs, axis: lax.concatenate([lax.expand_dims(x, [axis]) for x in xs], axis),
@@ -91,6 +98,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "argmin": _position_of(jnp.min),
     "lt_to": lambda a, b: _in_total_order(lax.lt, a, b),
     "le_to": lambda a, b: _in_total_order(lax.le, a, b),
+    "call_hi_primitive": _expanded,
     "optimization_barrier": lambda *xs: xs,
     "reduce_precision": _reduce_precision,
     "random_bits": _random_bits,
