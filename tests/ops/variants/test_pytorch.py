@@ -262,6 +262,7 @@ def test_a_second_derivative_is_refused():
         (lambda x: {"weight": np.ones(8)}, TypeError, "weight must be a torch.Tensor"),
         (lambda x: {"weight": x[0, :3]}, ValueError, "weight must"),
         (lambda x: {"results": np.ones(8)}, TypeError, "results must hold tensors, got ndarray"),
+        (lambda x: {"results": {"y": x + 1}}, ValueError, "must hold results, got results.y"),
         (lambda x: {"results": x}, ValueError, "results[0] must not overlap x"),
         (lambda x: {"results": x[:2].clone()}, ValueError, "results must hold tensors of"),
         (lambda x: {"results": x.clone().requires_grad_()}, ValueError, "results must be None"),

@@ -73,6 +73,7 @@ def exposing(pointer, **changes):
         ("x", lambda x, _: exposing(x, typestr="|V2"), ValueError, "x must have a known dtype"),
         ("weight", lambda x, _: dataclasses.replace(x, shape=[7]), ValueError, "weight must"),
         ("results", lambda *_: X, TypeError, "results must be a standalone.Pointer"),
+        ("results", lambda x, _: {"y": x}, ValueError, "results must hold results, got results.y"),
         ("results", lambda x, _: [x, x], ValueError, "results must hold the 1 arrays"),
         ("results", lambda _, given: given["weight"], ValueError, "must be float32[2, 6, 8], got"),
         (

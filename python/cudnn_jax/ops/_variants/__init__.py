@@ -39,9 +39,9 @@ def add_to(namespace: dict[str, Any]) -> None:
 
 def _for_pytorch(function: Callable[..., Any]) -> Callable[..., Any]:
     def variant(*inputs: Any, results: Any = None, **options: Any) -> Any:
-        from cudnn_jax.ops._variants import pytorch
+        from cudnn_jax.ops._variants.pytorch import api
 
-        return pytorch.call(function, inputs, options, results)
+        return api.call(function, inputs, options, results)
 
     return variant
 

@@ -68,6 +68,14 @@ def count(outline: Outline) -> int:
     return sum(leaf is None for _, leaf in leaves(outline, ""))
 
 
+@functools.lru_cache(1024)
+def check_order(written: Outline, found: Outline) -> None:
+    """Results are taken in order, so any that have names must have those that were `found`."""
+    given, wanted = ([n for n, x in leaves(y, "results") if x is None] for y in (written, found))
+    if len(given) == len(wanted) and any("." in name for name in given) and given != wanted:
+        raise ValueError(f"results must hold {', '.join(wanted)}, got {', '.join(given)}")
+
+
 def leaves(outline: Outline, name: str) -> Iterator[tuple[str, Outline]]:
     """The arrays and other values, each with its name for an error."""
     if outline is None or outline[0] not in ("items", "fields"):

@@ -147,7 +147,8 @@ def _checked_memory(unplaced: Signature, written: Any, described: Any, *devices:
 @functools.lru_cache(calls.CACHED_CALLS)
 def _checked_call(signature: Signature, written: Any, types: Any, has_workspace: bool) -> Call:
     calls.check_values(signature.function, signature.outline, _WANTED)
-    names, (call, _) = _check_results(written), calls.traced(signature)
+    names, (call, found) = _check_results(written), calls.traced(signature)
+    arguments.check_order(written, found)
     if len(names) != len(call.results):
         raise ValueError(
             f"results must hold the {len(call.results)} arrays that standalone.query gives for "
