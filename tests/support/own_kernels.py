@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import threading
 from unittest import mock
 
 import jax
@@ -40,10 +41,10 @@ def accesses_outside():
 
     from cudnn_jax._runtime import interpreter
 
-    strays, buffers, run = [], [], interpreter.run
+    strays, own, run = [], threading.local(), interpreter.run
 
     def noting_buffers(step, arrays):
-        buffers[:] = map(np.lib.array_utils.byte_bounds, arrays.values())
+        own.buffers = list(map(np.lib.array_utils.byte_bounds, arrays.values()))
         run(step, arrays)
 
     def checked(name, mask_place, place=0):
@@ -51,7 +52,8 @@ def accesses_outside():
 
         def check(builder, *arguments):
             at = arguments[place].data[arguments[mask_place].data]
-            strays.append((~np.any([(a <= at) & (at < b) for a, b in buffers], 0)).sum())
+            if hasattr(own, "buffers"):  # An earlier test's kernel may still be running.
+                strays.append((~np.any([(a <= at) & (at < b) for a, b in own.buffers], 0)).sum())
             return access(builder, *arguments)
 
         return mock.patch.object(InterpreterBuilder, name, check)

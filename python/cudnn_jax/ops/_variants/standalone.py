@@ -67,7 +67,7 @@ def query(
     >>> x = jax.ShapeDtypeStruct((8, 32, 32, 64), jnp.bfloat16)
     >>> with cudnn_jax.testing.emulate():
     ...     cudnn_jax.standalone.query(ops.avg_pool_forward_standalone, x, 2).results.shape
-    (8, 16, 16, 64)
+    (8, 31, 31, 64)
 
     Args:
       op: a `_standalone` function.
