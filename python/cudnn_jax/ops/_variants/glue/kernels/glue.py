@@ -94,7 +94,7 @@ def merge_runs(x0, x1, y0, y1, P: tl.constexpr):
     WORDS: tl.constexpr = tl.pointer_type(tl.int32)
     index = tl.program_id(0) * P.block + tl.arange(0, P.block)
     exists, column = index < P.size, index % P.length
-    keys, first = x0.to(KEYS) + (index - column), column - column % (P.run * P.ways)
+    keys, first = x0.to(KEYS) + (index - column), column & -(P.run * P.ways)
     key, rank = tl.load(keys + column, exists), first
     for way in range(P.ways):
         begin, count = first + way * P.run, tl.zeros_like(index)
