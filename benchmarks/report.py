@@ -23,8 +23,6 @@ _FAMILIES = {
     "Native sparse attention": ("nsa/",),
     "Graphs": ("gnn/",),
 }
-UNMEASURED = "gnn/"
-"""These rows have no committed results."""
 _CANDIDATES = (
     OURS,
     training.IMPORTED,
@@ -46,8 +44,6 @@ M x K x N. Times are in microseconds unless said.
 ## Whole models
 
 {models}
-
-Not measured yet on today's kernels: the rows `{unmeasured}`.
 
 {tables}
 
@@ -295,8 +291,7 @@ def render(results: dict[str, Any]) -> str:
         models=_models_section(results["models"]),
         tables=tables(results["records"]),
         planning=planning_table(results["planning"]),
-        unmeasured=UNMEASURED,
-        host=host_table(results["host_time"]) if results.get("host_time") else "Not measured yet.",
+        host=host_table(results["host_time"]),
         host_calls=host_time.CALLS,
         host_rounds=host_time.ROUNDS,
         rounds=ROUNDS,

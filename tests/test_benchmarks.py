@@ -52,7 +52,7 @@ def test_each_time_belongs_to_its_candidate():
 
 def test_page_shows_the_committed_results_of_every_row():
     results = json.loads(report.RESULTS.read_text())
-    measured = {row.name for row in all_rows() if not row.name.startswith(report.UNMEASURED)}
+    measured = {row.name for row in all_rows()}
     assert {record["row"] for record in results["records"]} == measured
     assert all(f"| {name} " in report.PAGE.read_text() for name in measured)
     assert report.PAGE.read_text() == report.render(results), "run python -m benchmarks.report"
