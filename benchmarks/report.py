@@ -152,8 +152,8 @@ counts one read of a row for each edge, so caching can beat it. `gnn/basis` mixe
 Plain JAX is told that the receivers are sorted, in its gathers too. XLA then fuses them with its
 sums, and stores no array of edges times features.
 
-These three families ran with `--xla_gpu_autotune_level=3`. The rows of 64k tokens in `nsa/` have
-3 rounds.
+These three families ran with `--xla_gpu_autotune_level=3`. The rows of 64k tokens in `nsa/`, those
+of `products` and `gnn/gat-arxiv-hub` have 3 rounds.
 
 A model's step has float32 weights, bfloat16 activations, AdamW, no dropout and no remat. Its loss
 and the norm of its gradient must be within 5% of stock Flax's. The candidates share one state, and
