@@ -149,8 +149,8 @@ The graphs are random. With power-law degrees, a node is the number of nodes tim
 uniform number, at either end. All candidates get their edges sorted beforehand, and PyG's layers
 have no projections. Memory is what a call needs beside its inputs, results included. The limit
 counts one read of a row for each edge, so caching can beat it. `gnn/basis` mixes 16 types into 4.
-Plain JAX is told that the receivers are sorted, in its gathers too. XLA then fuses them with its
-sums, and stores no array of edges times features.
+Plain JAX is told that the receivers are sorted, in its gathers too. For `gnn/gat`, XLA then fuses
+them with its sums, and stores no array of edges times features.
 
 These three families ran with `--xla_gpu_autotune_level=3`. The rows of 64k tokens in `nsa/`, those
 of `products` and `gnn/gat-arxiv-hub` have 3 rounds.
