@@ -20,6 +20,7 @@ from benchmarks import (
     harness,
     host_time,
     linear,
+    loss,
     memory_bound,
     nsa,
     planning,
@@ -35,7 +36,8 @@ from cudnn_jax._runtime import native
 
 def all_rows() -> list[harness.Row]:
     families = attention, attention_options, serving, products, memory_bound, sparse, flex
-    return [row for family in (*families, experts, linear, dsa, nsa, gnn) for row in family.rows()]
+    others = experts, linear, dsa, nsa, gnn, loss
+    return [row for family in (*families, *others) for row in family.rows()]
 
 
 def _save(results: dict[str, Any], path: Path | None) -> None:

@@ -22,6 +22,7 @@ class Layers:
     is_fused: bool = False
     """Whether the module's layers are given the activations and sums around them."""
     fp8: bool = False
+    is_accelerated: bool = False
 
     def make(self, name: str, *arguments: Any, **options: Any) -> Any:
         layer = getattr(self.module, name)
@@ -63,6 +64,7 @@ FUSED = Layers(ours, ours.dot_product_attention, is_fused=True)
 FP8 = dataclasses.replace(FUSED, fp8=True)
 IMPORTED = Layers(ours, ours.dot_product_attention)
 STOCK = Layers(nnx, nnx.dot_product_attention)
+ACCELERATED = dataclasses.replace(STOCK, is_accelerated=True)
 HAND_TUNED = Layers(nnx, _jax_cudnn_attention)
 
 

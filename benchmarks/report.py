@@ -22,9 +22,11 @@ _FAMILIES = {
     "DeepSeek sparse attention": ("dsa/",),
     "Native sparse attention": ("nsa/",),
     "Graphs": ("gnn/",),
+    "Cross-entropy": ("loss/",),
 }
 _CANDIDATES = (
     OURS,
+    training.ACCELERATED,
     training.IMPORTED,
     training.FP8,
     training.STOCK,
@@ -44,6 +46,10 @@ M x K x N. Times are in microseconds unless said.
 ## Whole models
 
 {models}
+
+## Stock models under `accelerate`
+
+{accelerated}
 
 {tables}
 
@@ -165,6 +171,7 @@ cuBLAS does their products.
 | Candidate | Is |
 | --- | --- |
 | cudnn-jax | Our NNX layers, given `activation=`, `pre_add=` and `skip=` |
+| Accelerated | Stock Flax, with `accelerate` around its loss function |
 | Import only | Our layers, with none of those arguments |
 | FP8 | The first, with `fp8=True` in every linear layer but the tied head |
 | Hand-tuned Flax | Flax's layers with `jax.nn`'s cuDNN attention; ViT's length is padded for it |
@@ -223,26 +230,33 @@ def tables(records: list[dict[str, Any]]) -> str:
 
 
 def model_tables(models: dict[str, dict[str, Any]]) -> str:
-    def table(field: str, ratios: dict[str, tuple[str, str]]) -> str:
-        names = [name for name in _CANDIDATES if any(name in m[field] for m in models.values())]
+    def table(title: str, field: str, ratios: dict[str, tuple[str, str]]) -> list[str]:
+        figures = {row: model[field] for row, model in models.items() if field in model}
+        names = [name for name in _CANDIDATES if any(name in each for each in figures.values())]
+        ratios = {heading: pair for heading, pair in ratios.items() if {*pair} <= {*names}}
         lines = [["Row", "Model", *names, *ratios], ["---"] * 2 + ["--:"] * len([*names, *ratios])]
-        for row, model in models.items():
-            found = model[field]
+        for row, found in figures.items():
             cells = [f"{found[name]:.1f}" if name in found else "" for name in names]
             pairs = ratios.values()
             cells += [f"{found[a] / found[b]:.2f}" if {a, b} <= {*found} else "" for a, b in pairs]
-            lines.append([row, model["description"], *cells])
-        return _markdown(lines)
+            lines.append([row, models[row]["description"], *cells])
+        return [title, _markdown(lines)] if figures else []
 
-    share = {"Ours over stock": (OURS, training.STOCK)}
+    share = {
+        "Ours over stock": (OURS, training.STOCK),
+        "Accelerated over stock": (training.ACCELERATED, training.STOCK),
+    }
     speedups = {
         "Against stock": (training.STOCK, OURS),
         "Against hand-tuned": (training.HAND_TUNED, OURS),
         "FP8 against bfloat16": (OURS, training.FP8),
+        "Accelerated against stock": (training.STOCK, training.ACCELERATED),
+        "Accelerated over ours": (training.ACCELERATED, OURS),
     }
-    parts = ["Milliseconds for a training step:", table("milliseconds", speedups)]
-    parts += ["Its memory in GiB, with the optimizer's state:", table("gibibytes", share)]
-    parts += ["Seconds to trace and compile it, once tuned:", table("compile_seconds", share)]
+    parts = table("Milliseconds for a training step:", "milliseconds", speedups)
+    parts += table("Its memory in GiB, with the optimizer's state:", "gibibytes", share)
+    parts += table("Seconds to trace and compile it, once tuned:", "compile_seconds", share)
+    parts += table("Seconds to trace it, with the checks of its swaps:", "trace_seconds", share)
     for row, model in models.items():
         if curves := model["losses"]:
             ends = [
@@ -255,9 +269,11 @@ def model_tables(models: dict[str, dict[str, Any]]) -> str:
     return "\n\n".join(parts)
 
 
-def _models_section(models: dict[str, dict[str, Any]]) -> str:
-    missing = ", ".join(f"`{name}`" for name in training.ROWS if name not in models)
-    parts = [model_tables(models)] if models else []
+def _models_section(models: dict[str, dict[str, Any]], prefix: str) -> str:
+    names = [name for name in training.ROWS if name.startswith(prefix)]
+    missing = ", ".join(f"`{name}`" for name in names if name not in models)
+    found = {name: models[name] for name in names if name in models}
+    parts = [model_tables(found)] if found else []
     return "\n\n".join(parts + [f"Not measured yet: {missing}."] * bool(missing))
 
 
@@ -288,7 +304,8 @@ def render(results: dict[str, Any]) -> str:
     return _TEXT.format(
         platform=results["platform"],
         jax=results["jax"],
-        models=_models_section(results["models"]),
+        models=_models_section(results["models"], "model/"),
+        accelerated=_models_section(results["models"], "accelerate/"),
         tables=tables(results["records"]),
         planning=planning_table(results["planning"]),
         host=host_table(results["host_time"]),

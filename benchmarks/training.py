@@ -21,11 +21,12 @@ import numpy as np
 import optax
 from flax import nnx
 
+import cudnn_jax
 from benchmarks import harness, models, pytorch
 from benchmarks.harness import OURS
 from cudnn_jax._primitive.tuning import clock
 
-IMPORTED, FP8 = "Import only", "FP8"
+IMPORTED, FP8, ACCELERATED = "Import only", "FP8", "Accelerated"
 STOCK, HAND_TUNED, PYTORCH = "Stock Flax", "Hand-tuned Flax", "PyTorch"
 ROUNDS, CURVE_STEPS, CURVE_POINTS = 7, 100, 5
 TOLERANCE = 0.05
@@ -33,6 +34,7 @@ TOLERANCE = 0.05
 _XLA_FLAGS = "--xla_gpu_enable_triton_gemm=false"  # Timing those kernels takes many minutes.
 _OPTIMIZER = optax.adamw(optax.linear_schedule(0, 2e-4, CURVE_STEPS // 4), b2=0.95)
 _USUAL = {STOCK: models.STOCK, OURS: models.FUSED, IMPORTED: models.IMPORTED}
+_WITH_ACCELERATED = {STOCK: models.STOCK, OURS: models.FUSED, ACCELERATED: models.ACCELERATED}
 _WITH_ATTENTION = _USUAL | {HAND_TUNED: models.HAND_TUNED}
 
 
@@ -62,6 +64,10 @@ ROWS = {
     "model/vit": Row("ViT-B/16, 128 images", models.VitBase, _IMAGES, _WITH_ATTENTION),
     "model/resnet": Row("ResNet-50, 128 images", models.ResNet50, _IMAGES, _USUAL),
 }
+ROWS |= {
+    name.replace("model", "accelerate"): dataclasses.replace(row, candidates=_WITH_ACCELERATED)
+    for name, row in ROWS.items()
+}
 
 
 def measure(names: Sequence[str]) -> dict[str, Any]:
@@ -71,12 +77,14 @@ def measure(names: Sequence[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         run = functools.partial(_run_stage, folder)
         records = run("steps", *names)
-        pairs = [(name, candidate) for name in names for candidate in (OURS, STOCK)]
+        usual = [name for name in names if ACCELERATED not in ROWS[name].candidates]
+        jobs = [("compile", name, candidate) for name in usual for candidate in (OURS, STOCK)]
+        jobs += [("trace", n, c) for n in names if n not in usual for c in (ACCELERATED, STOCK)]
         with ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1)) as pool:
-            seconds = pool.map(lambda pair: run("compile", *pair), pairs)
-            for (name, candidate), each in zip(pairs, seconds, strict=True):
-                records[name]["compile_seconds"][candidate] = each
-        for name, each in run("pytorch", *names).items():
+            seconds = pool.map(lambda job: run(*job), jobs)
+            for (stage, name, candidate), each in zip(jobs, seconds, strict=True):
+                records[name].setdefault(f"{stage}_seconds", {})[candidate] = each
+        for name, each in run("pytorch", *usual).items() if usual else ():
             records[name]["milliseconds"][PYTORCH], records[name]["gibibytes"][PYTORCH] = each
     return records
 
@@ -107,14 +115,23 @@ class Step:
             loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
             return loss, _split(model)[2]
 
+        loss_function = cudnn_jax.accelerate(loss_of) if layers.is_accelerated else loss_of
+
         def step(shared: Any, own: Any, batch: Any) -> Any:
             weights, moments = shared
-            (loss, own), gradients = jax.value_and_grad(loss_of, has_aux=True)(weights, own, *batch)
+            both = jax.value_and_grad(loss_function, has_aux=True)
+            (loss, own), gradients = both(weights, own, *batch)
             updates, moments = _OPTIMIZER.update(gradients, moments, weights)
             return (optax.apply_updates(weights, updates), moments), own, loss
 
         shared = self.weights, jax.eval_shape(_OPTIMIZER.init, self.weights)
-        self.lowered = jax.jit(step, donate_argnums=0).lower(shared, self.own, row.batch())
+        batch, start = row.batch(), time.perf_counter()
+        self.traced = jax.jit(step, donate_argnums=0).trace(shared, self.own, batch)
+        self.trace_seconds = time.perf_counter() - start
+
+    def lower(self) -> "Step":
+        self.lowered = self.traced.lower()
+        return self
 
     def compile(self) -> None:
         self.program = self.lowered.compile()
@@ -152,7 +169,7 @@ def _initial(types: Any) -> Any:
 def compiled_steps(rows: Mapping[str, Row]) -> dict[str, dict[str, Step]]:
     # Lowering tunes, so it ends before XLA begins to time kernels of its own.
     steps = {
-        name: {candidate: Step(row, layers) for candidate, layers in row.candidates.items()}
+        name: {candidate: Step(row, layers).lower() for candidate, layers in row.candidates.items()}
         for name, row in rows.items()
     }
     references, others = [], []
@@ -183,7 +200,6 @@ def record(row: Row, steps: Mapping[str, Step]) -> dict[str, Any]:
         "description": row.description,
         "milliseconds": {name: round(each * 1e3, 3) for name, each in seconds.items()},
         "gibibytes": {name: _gibibytes(step.program) for name, step in steps.items()},
-        "compile_seconds": {},
         "losses": {n: _curve(row, steps[n], shared) for n in (OURS, FP8) if FP8 in steps},
     }
 
@@ -215,7 +231,10 @@ def _stage(stage: str, *names: str) -> Any:
         return pytorch.training_steps({name: ROWS[name].batch() for name in names}, ROUNDS)
     row, _ = ROWS[names[0]], jax.devices()
     start = time.perf_counter()
-    Step(row, row.candidates[names[1]]).compile()
+    step = Step(row, row.candidates[names[1]])
+    if stage == "trace":
+        return round(step.trace_seconds, 2)
+    step.lower().compile()
     return round(time.perf_counter() - start, 1)
 
 

@@ -89,6 +89,6 @@ def test_a_step_is_never_timed_unchecked():
     candidates = {training.STOCK: models.STOCK, harness.OURS: models.FUSED}
     row = training.Row("", Toy, (16, 1, 1, 8), candidates)
     tables = report.model_tables({"toy": record(row)})
-    assert tables.count("| toy |") == 3 and "| Stock Flax | Against stock |" in tables
+    assert tables.count("| toy |") == 2 and "| Stock Flax | Against stock |" in tables
     with pytest.raises(RuntimeError, match=r"^wrong has the loss"):
         record(dataclasses.replace(row, candidates={"stock": models.STOCK, "wrong": models.FP8}))

@@ -15,7 +15,7 @@ from tests.support import machine
 
 PACKAGE = Path(cudnn_jax.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in sorted(PACKAGE.rglob("*.py"))}
-LAYERS = ["_runtime", "_primitive", "graph", "ops", "flax"]
+LAYERS = ["_runtime", "_primitive", "graph", "ops", "_accelerate", "flax"]
 
 
 def imports(source):

@@ -1,6 +1,7 @@
 """NVIDIA cuDNN as JAX primitives."""
 
 from cudnn_jax import graph, ops, standalone, testing
+from cudnn_jax._accelerate.api import accelerate
 from cudnn_jax._primitive.config import config
 from cudnn_jax._primitive.errors import FallbackWarning, GatherWarning, UnsupportedError
 from cudnn_jax._primitive.explain import explain
@@ -14,6 +15,7 @@ __all__ = [
     "GatherWarning",
     "UnsupportedError",
     "__version__",
+    "accelerate",
     "cache_info",
     "config",
     "explain",

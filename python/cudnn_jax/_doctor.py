@@ -194,6 +194,11 @@ PROBES = {
         )
         for kind in ("max", "avg")
     },
+    "linear_cross_entropy": Probe(
+        functools.partial(ops.linear_cross_entropy_forward_jax, labels=np.arange(40) * 7),
+        [(40, 64), (64, 300)],
+        kernel="triton",
+    ),
     "causal_conv1d": Probe(
         functools.partial(ops.causal_conv1d_forward_jax, activation="silu"),
         [(2, 20, 64), (4, 64), (64,)],

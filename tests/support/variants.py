@@ -206,6 +206,8 @@ CASES = [
     Case("layer_norm", [(0, 64), (64,), (64,)]),
     Case("rmsnorm_rht_amax", [(8, 64), (64,)]),
     *(Case(f"{kind}_pool", [IMAGES, 3], {"strides": 2}) for kind in ("max", "avg")),
+    Case("linear_cross_entropy", [(40, 32), (32, 300), ints(np.arange(40) * 7), (300,)]),
+    Case("linear_cross_entropy", [ROWS, (64, 48), ints(np.eye(2, 24))], {"reduction": "mean"}),
     Case("causal_conv1d", [(2, 20, 64), (4, 64), (64,)], {"activation": "silu"}),
     Case("causal_conv1d", [(2, 40, 64), (4, 64)], {"segment_ids": SEGMENTS}),
     Case(

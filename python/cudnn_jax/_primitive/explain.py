@@ -46,14 +46,34 @@ class Choice:
         return "\n".join(lines)
 
 
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """A piece of an accelerated function that was swapped for one of our ops, or left alone."""
+
+    pattern: str
+    is_swapped: bool
+    text: str
+    """What the op was given, or why the piece stays."""
+    source: str
+    """The file and the line."""
+
+    def __str__(self) -> str:
+        verdict = "swapped" if self.is_swapped else "left"
+        return f"{verdict} {self.pattern} at {self.source}" + f": {self.text}" * bool(self.text)
+
+
 class Explanation(tuple[Choice, ...]):
-    """A tuple of `Choice`s that prints as a report."""
+    """A tuple of `Choice`s that prints as a report, with what `accelerate` swapped and left."""
+
+    swapped: tuple[Finding, ...] = ()
+    left: tuple[Finding, ...] = ()
 
     def __repr__(self) -> str:
-        return "\n".join(map(str, self)) or "no cudnn-jax op is called"
+        findings = map(str, (*self.swapped, *self.left))
+        return "\n".join([*findings, "\n".join(map(str, self)) or "no cudnn-jax op is called"])
 
 
-_observers: dict[int, list[Choice]] = {}
+_observers: dict[int, list[Choice | Finding]] = {}
 _observer_ids = itertools.count()
 
 
@@ -70,7 +90,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     ['sdpa_forward']
     """
     observer = next(_observer_ids)
-    choices = _observers[observer] = []
+    heard = _observers[observer] = []
     try:
         with config.override(observer=observer):
             jitted: Any = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
@@ -80,7 +100,11 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
                 lowered.compile()
     finally:
         del _observers[observer]
-    return Explanation(choices)
+    report = Explanation(each for each in heard if isinstance(each, Choice))
+    findings = [each for each in heard if isinstance(each, Finding)]
+    report.swapped = tuple(each for each in findings if each.is_swapped)
+    report.left = tuple(each for each in findings if not each.is_swapped)
+    return report
 
 
 def record(
@@ -106,7 +130,7 @@ def record(
     tell(call.settings, choice)
 
 
-def tell(settings: config.Settings, choice: Choice) -> None:
+def tell(settings: config.Settings, choice: Choice | Finding) -> None:
     """Gives `choice` to the `explain` under which `settings` were read, if there is one."""
     if settings.observer in _observers and choice not in _observers[settings.observer]:
         _observers[settings.observer].append(choice)

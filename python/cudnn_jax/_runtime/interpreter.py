@@ -61,6 +61,9 @@ def _patched() -> Iterator[None]:
         mock.patch.object(interpreter.InterpreterBuilder, "cast_impl", _cast),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
         mock.patch.object(interpreter.InterpreterBuilder, "get_bf16", _bfloat16, create=True),
+        mock.patch.object(
+            interpreter.InterpreterBuilder, "create_descriptor_reduce", _add_to, create=True
+        ),
         mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
         contextlib.ExitStack() as stack,
     ):
@@ -119,6 +122,13 @@ def _dot(builder: Any, a: Any, b: Any, total: Any, precision: Any, *others: Any)
         return _widened(x)
 
     return _create_dot(builder, as_read(a), as_read(b), total, precision, *others)
+
+
+def _add_to(builder: Any, kind: Any, descriptor: Any, x: Any, at: Any) -> None:
+    """It has no atomics on descriptors."""
+    assert kind.name == "ADD"
+    earlier = builder.create_descriptor_load(descriptor, at, None, None)
+    builder.create_descriptor_store(descriptor, builder.create_fadd(earlier, x), at)
 
 
 def _patch_tensor(tensor: Any, scope: Any) -> None:

@@ -49,6 +49,18 @@ def live(equations: Sequence[Any], outputs: Iterable[Any]) -> list[Any]:
     return kept[::-1]
 
 
+def closure(results: Iterable[Any], needs: Callable[[Any], Sequence[Any]]) -> list[Any]:
+    """All that leads to `results`, each after what it `needs`."""
+    order: dict[Any, None] = {}
+    stack = list(results)[::-1]
+    while stack:
+        if missing := [x for x in needs(stack[-1]) if x not in order]:
+            stack += missing[::-1]
+        else:
+            order.setdefault(stack.pop())
+    return list(order)
+
+
 def has_refs(jaxpr: Any) -> bool:
     made = (x for equation in jaxpr.eqns for x in (*equation.invars, *equation.outvars))
     return any(isinstance(x.aval, jax.ref.AbstractRef) for x in made) or any(
@@ -78,18 +90,26 @@ def bind(jaxpr: Any, equation: Any, operands: Sequence[Any]) -> list[Any]:
     return part(jaxpr, list(given), [equation], equation.outvars)(*given.values())
 
 
+def plain_call(equation: Any, *, keeps_derivatives: bool = True) -> Closed | None:
+    """The body of a call that sets no sharding, and so may be opened."""
+    name, params = equation.primitive.name, equation.params
+    calls = _CALLS if keeps_derivatives else _CALLS | _CUSTOM_CALLS
+    placed = (
+        (*params.get("in_shardings", ()), *params.get("out_shardings", ())) if name in calls else ()
+    )
+    is_plain = name in calls and not any(isinstance(s, jax.sharding.Sharding) for s in placed)
+    return Closed.of(params[calls[name]]) if is_plain else None
+
+
 def flatten(closed: Closed, *, keeps_derivatives: bool = False) -> Closed:
     """With its calls opened. That drops custom derivatives, unless their calls are kept."""
-    calls = _CALLS if keeps_derivatives else _CALLS | _CUSTOM_CALLS
 
     def opened(closed: Closed, *arguments: Any) -> list[Any]:
         def run(equation: Any, operands: list[Any]) -> Sequence[Any]:
-            name, params = equation.primitive.name, equation.params
-            if name == "name":
+            if equation.primitive.name == "name":
                 return operands
-            placed = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
-            if name in calls and not any(isinstance(s, jax.sharding.Sharding) for s in placed):
-                return opened(Closed.of(params[calls[name]]), *operands)
+            if body := plain_call(equation, keeps_derivatives=keeps_derivatives):
+                return opened(body, *operands)
             return bind(closed.jaxpr, equation, operands)
 
         return interpret(closed, closed.jaxpr.eqns, arguments, run)
@@ -100,3 +120,22 @@ def flatten(closed: Closed, *, keeps_derivatives: bool = False) -> Closed:
 def retrace(closed: Closed, function: Callable[..., Any]) -> Any:
     """Traces `function` on the types that `closed` takes."""
     return jax.make_jaxpr(function)(*(x.aval for x in closed.jaxpr.invars))
+
+
+def retraced_as(param: Any, function: Callable[..., Any]) -> Any:
+    """A body among an equation's parameters, with `function` in its place."""
+    body = Closed.of(param)
+    traced = retrace(body, function)
+    if len(traced.consts) > len(body.consts):  # A checkpoint's body can hold none.
+        return param
+    return traced if hasattr(param, "consts") else traced.jaxpr
+
+
+def scan_arity(body: Closed, operands: Sequence[Any], results: Sequence[Any]) -> tuple[int, int]:
+    """How many operands are fixed, and how many carried. JAX's versions say it differently."""
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(len(x.shape) == y.aval.ndim for x, y in zip(outer, inner, strict=True))
+
+    carried = unstacked(results, body.jaxpr.outvars)
+    return unstacked(operands, body.jaxpr.invars) - carried, carried

@@ -16,8 +16,8 @@ from jax.extend.core.primitives import select_n_p
 from cudnn_jax._primitive.sharding import vary_together
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "checkpoint", "remat2"}
-_IDENTITIES = {"pvary", "copy", "name", "reshard", "mesh_cast", "sharding_constraint"}
-_MESH_PARAMS = {"sharding", "out_sharding"}
+IDENTITIES = {"pvary", "copy", "name", "reshard", "mesh_cast", "sharding_constraint"}
+MESH_PARAMS = {"sharding", "out_sharding"}
 
 
 class Constant(NamedTuple):
@@ -140,7 +140,7 @@ class _Flattener:
 
     def _add(self, equation: Any, inputs: list[Atom]) -> Sequence[Atom]:
         name, params = equation.primitive.name, equation.params
-        if name in _IDENTITIES:
+        if name in IDENTITIES:
             return inputs
         if name in _CALLS:
             return self.inline(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], inputs)
@@ -153,7 +153,7 @@ class _Flattener:
                 for output, *cases in zip(outputs, *branches, strict=True)
             ]
             return outputs
-        portable = tuple((k, None if k in _MESH_PARAMS else v) for k, v in params.items())
+        portable = tuple((k, None if k in MESH_PARAMS else v) for k, v in params.items())
         outputs = tuple(self.variable(x.aval) for x in equation.outvars)
         self.instructions.append(Instruction(equation.primitive, portable, tuple(inputs), outputs))
         return outputs

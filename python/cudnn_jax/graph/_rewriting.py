@@ -16,7 +16,7 @@ from cudnn_jax.graph._jaxprs import Closed
 from cudnn_jax.graph._partition import Placed, schedule
 from cudnn_jax.graph._piece import Piece
 
-_WITH_BODIES = {"scan", "while", "cond", "checkpoint", "remat2", "jit"}
+WITH_BODIES = {"scan", "while", "cond", "checkpoint", "remat2", "jit"}
 
 RunPiece = Callable[[Piece, list[Any]], Sequence[jax.Array]]
 
@@ -60,8 +60,8 @@ def _run(
     def run(step: Any, operands: list[Any]) -> Sequence[Any]:
         if isinstance(step, Placed):
             results = run_piece(step.piece, [jax.numpy.asarray(x) for x in operands])
-            return [_typed_as(x.aval, y) for x, y in zip(step.outvars, results, strict=True)]
-        if step.primitive.name in _WITH_BODIES:
+            return [typed_as(x.aval, y) for x, y in zip(step.outvars, results, strict=True)]
+        if step.primitive.name in WITH_BODIES:
             step = step.replace(params={k: rewritten(v) for k, v in step.params.items()})
         return _jaxprs.bind(flat.jaxpr, step, operands)
 
@@ -71,10 +71,7 @@ def _run(
         if not _has_anchor(param):
             return param
         body = Closed.of(param)
-        traced = _jaxprs.retrace(body, lambda *operands: _run(body, settings, run_piece, operands))
-        if len(traced.consts) > len(body.consts):  # A checkpoint's body can hold none.
-            return param
-        return traced if hasattr(param, "consts") else traced.jaxpr
+        return _jaxprs.retraced_as(param, lambda *xs: _run(body, settings, run_piece, xs))
 
     steps = schedule(flat.jaxpr, bits_may_vary=settings.bits_may_vary)
     return _jaxprs.interpret(flat, steps, arguments, run)
@@ -95,7 +92,7 @@ def _bind(settings: Settings, piece: Piece, operands: list[Any]) -> Sequence[jax
     return primitives.bind(call, operands)
 
 
-def _typed_as(aval: Any, x: jax.Array) -> jax.Array:
+def typed_as(aval: Any, x: jax.Array) -> jax.Array:
     """With the type and sharding that the equations after it were traced with."""
     if aval.weak_type:
         x = convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)

@@ -22,6 +22,10 @@ from cudnn_jax.ops._conv import (
     conv_transpose_backward_jax,
     conv_transpose_forward_jax,
 )
+from cudnn_jax.ops._cross_entropy.api import (
+    linear_cross_entropy_backward_jax,
+    linear_cross_entropy_forward_jax,
+)
 from cudnn_jax.ops._delta_rule.api import (
     gated_delta_net_backward_jax,
     gated_delta_net_forward_jax,
@@ -120,6 +124,8 @@ __all__ = [
     "kv_cache_update_forward_jax",
     "layer_norm_backward_jax",
     "layer_norm_forward_jax",
+    "linear_cross_entropy_backward_jax",
+    "linear_cross_entropy_forward_jax",
     "matmul_backward_jax",
     "matmul_forward_jax",
     "max_pool_backward_jax",

@@ -127,12 +127,7 @@ class Evaluator(Launches):
         body, length = program_of(params["jaxpr"]), params["length"]
         if length > _MOST_TURNS:
             raise Unsupported(f"it has a loop of over {_MOST_TURNS} turns")
-        # JAX's versions differ in how they say which arrays are stacks.
-        inner = _jaxprs.Closed.of(params["jaxpr"]).jaxpr
-        count = sum(t.ndim == x.aval.ndim for t, x in zip(types, inner.outvars, strict=True))
-        first = (
-            sum(len(x.shape) == y.aval.ndim for x, y in zip(xs, inner.invars, strict=True)) - count
-        )
+        first, count = _jaxprs.scan_arity(_jaxprs.Closed.of(params["jaxpr"]), xs, types)
         fixed, carried = xs[:first], xs[first : first + count]
         stacks, rows = self.in_memory(xs[first + count :]), []
         for turn in range(length)[:: -1 if params["reverse"] else 1]:

@@ -1,0 +1,162 @@
+"""Reading a softmax, and the way from a matrix product to its logits."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.lax import DotAlgorithmPreset, Precision
+
+from cudnn_jax._accelerate.axes import Axes, among
+from cudnn_jax._accelerate.swaps import NearMiss
+from cudnn_jax._accelerate.terms import Term
+from cudnn_jax._primitive import precision as precisions
+from cudnn_jax.ops._arguments import REALS
+
+
+class Addend(NamedTuple):
+    term: Term
+    factor: float
+    is_capped: bool
+
+
+class Selection(NamedTuple):
+    """`where(term == keeps, logits, fill)`."""
+
+    term: Term
+    keeps: bool
+    fill: float
+    is_capped: bool
+
+
+@dataclasses.dataclass
+class Logits:
+    product: Term
+    scale: float = 1.0
+    softcap: float | None = None
+    stages: list[Addend | Selection] = dataclasses.field(default_factory=list)
+    """The first is next to the product."""
+    factors: list[tuple[Term, float]] = dataclasses.field(default_factory=list)
+    """Of the product, with their powers, such as a learnt temperature."""
+
+
+def total(term: Term) -> tuple[Term, Axes] | None:
+    """The `y` and the axes of `sum(exp(y))`."""
+    if term.op != "reduce_sum":
+        return None
+    summed = term.operands[0]
+    if (selected := selection(summed)) and selected[1].fill == 0:
+        summed = selected[0]
+    return (summed.operands[0], term.reduced) if summed.op == "exp" else None
+
+
+def log_total(term: Term) -> tuple[Term, Axes] | None:
+    """The `y` and the axes of `log(sum(exp(y - m))) + m`, where `m` may be absent."""
+    if term.op == "log":
+        return total(term.operands[0].without("abs"))
+    for log, peak in (term.operands, term.operands[::-1]) if term.op == "add" else ():
+        if log.op == "log" and (found := log_total(log)) and found[0].op == "sub":
+            y, shift = found[0].operands
+            if peak.equals(shift):
+                return y, found[1]
+    return None
+
+
+def log_weights(term: Term) -> tuple[Term, Axes] | None:
+    """The logits and the axes of a log-softmax."""
+    if term.op == "sub" and (found := log_total(term.operands[1])):
+        return _normalized(term.operands[0], *found, term.operands[1])
+    return None
+
+
+def weights(factors: list[tuple[Term, float]]) -> tuple[Term, Axes] | None:
+    """The logits and the axes of a softmax that has these factors."""
+    by_power = {power: term for term, power in factors}
+    if len(by_power) < len(factors) or 1 not in by_power or by_power[1].op != "exp":
+        return None
+    y = by_power[1].operands[0]
+    if len(factors) == 1:
+        return log_weights(y)
+    found = total(by_power[-1]) if by_power.keys() == {1, -1} else None
+    return found and _normalized(y, *found, by_power[-1])
+
+
+def _normalized(y: Term, summed: Term, axes: Axes, norm: Term) -> tuple[Term, Axes] | None:
+    if not y.equals(summed) or among(axes, norm.axes):
+        return None
+    if (
+        y.op == "sub"
+        and not among(y.operands[1].axes, axes)
+        and y.operands[1].comes_from("reduce_max")
+    ):
+        y = y.operands[0]
+    return y, axes
+
+
+def selection(term: Term) -> tuple[Term, Selection] | None:
+    """What a `where` between an array and a constant keeps, and when."""
+    if term.op != "select_n" or term.operands[0].dtype != bool:
+        return None
+    flag, *cases = term.operands
+    for keeps in (True, False):
+        if (fill := cases[not keeps].value) is not None:
+            return cases[keeps], Selection(flag, keeps, fill, False)
+    return None
+
+
+def logits(term: Term) -> Logits:
+    """Peels what was done to a product, from the outside in. Raises `NearMiss`."""
+    found = Logits(term)
+    while term.op != "dot_general":
+        is_capped, is_scaled = found.softcap is not None, bool(found.factors)
+        number, factors = term.factors()
+        if term.op in ("mul", "div", "neg") and (inner := _of_the_product(factors, 1)):
+            found.scale *= number
+            found.factors += [each for each in factors if each[0] is not inner]
+        elif term.op == "tanh" and found.scale > 0 and not (is_capped or is_scaled):
+            found.softcap, inner = found.scale, term.operands[0]
+        elif (inner := _of_the_product(term.summands())) and not is_scaled:
+            for each, sign in sorted(term.summands(), key=lambda each: each[0] is inner):
+                if each is inner:
+                    found.scale *= sign
+                else:
+                    found.stages.insert(0, Addend(each, found.scale * sign, is_capped))
+        elif (selected := selection(term)) and not is_scaled:
+            inner, stage = selected
+            fill = stage.fill * found.scale
+            found.stages.insert(0, Selection(stage.term, stage.keeps, fill, is_capped))
+        else:
+            raise NearMiss(f"its logits pass through {term.op or 'a call'}, as the op's cannot")
+        term = inner
+    found.product = term
+    return found
+
+
+def _of_the_product(terms: list[tuple[Term, float]], power: float | None = None) -> Term | None:
+    """The largest of those that come from a matrix product."""
+    fits = [x for x, own in terms if power in (None, own) and x.comes_from("dot_general")]
+    return max(fits, key=lambda x: x.core.atom.aval.size, default=None)
+
+
+def precision(dtype: jnp.dtype, *products: Term) -> Precision:
+    """The highest that the products ask for, given factors of `dtype`."""
+    asked = [
+        precisions.freeze(x.equation.params["precision"] or Precision.DEFAULT) for x in products
+    ]
+    for each in asked:
+        is_usual = dtype.itemsize == 2 and precisions.allows_tensor_cores(each, dtype.name)
+        if not (isinstance(each, Precision) or each == DotAlgorithmPreset.DEFAULT or is_usual):
+            raise NearMiss(f"a product names the algorithm {each}")
+    plain = [each for each in asked if isinstance(each, Precision)]
+    return max(plain, key=lambda each: each.value, default=Precision.DEFAULT)
+
+
+def common_dtype(*terms: Term) -> jnp.dtype:
+    """The narrowest that holds them all."""
+    dtypes = {term.core.dtype for term in terms}
+    if not all(dtype.name in REALS for dtype in dtypes):
+        raise NearMiss("it multiplies integers or FP8")
+    return (
+        dtypes.pop()
+        if len(dtypes) == 1
+        else max(jnp.dtype("float32"), *dtypes, key=lambda t: t.itemsize)
+    )

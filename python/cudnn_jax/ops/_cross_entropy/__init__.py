@@ -1,0 +1,1 @@
+"""The output projection and its loss, with no array of logits."""
