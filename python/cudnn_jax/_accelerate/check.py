@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -27,9 +27,10 @@ _QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_pas
 _verdicts: dict[Any, Future[str | None]] = {}
 
 
-def begin(match: Match, recipe: Recipe, recipe_axes: Sequence[Axis]) -> Future[str | None]:
+def begin(match: Match) -> Future[str | None]:
     """What is wrong with the match, if anything. A new thread is in no trace, and under no mesh."""
     piece, has_x64 = _Piece(match), jax.enable_x64.value
+    recipe, recipe_axes = match.recipe()
 
     def verdict() -> str | None:
         try:
@@ -84,27 +85,23 @@ class _Piece:
             {n: self._draw(x, shapes[x], sizes, rng, draw > 0) for n, x in enumerate(self.inputs)}
             for draw in range(1 + _HARSH_DRAWS)
         ]
-        cotangents = [rng.standard_normal(shapes[x], np.float32) for x in self.roots]
+        learnt = [n for n, x in enumerate(self.inputs) if self._is_learnt(x)]
+        tangents = {n: rng.standard_normal(shapes[self.inputs[n]], np.float32) for n in learnt}
 
-        def both(arrays: dict[int, Any], cotangents: Any) -> Any:
-            floats = {n: x for n, x in arrays.items() if x.dtype == jnp.float32}
+        def both(arrays: dict[int, Any], tangents: dict[int, Any]) -> Any:
+            def run(moving: dict[int, Any]) -> Any:
+                found = self._run(arrays | moving, shapes)
+                return ours(*map(found, self.reads)), list(map(found, self.roots))
 
-            def run(is_ours: bool, floats: dict[int, Any]) -> list[jax.Array]:
-                wanted = self.reads if is_ours else self.roots
-                found = self._run(wanted, arrays | floats, shapes)
-                return ours(*found) if is_ours else found
-
-            pairs = (jax.vjp(functools.partial(run, is_ours), floats) for is_ours in (True, False))
-            return [(results, pull_back(cotangents)[0]) for results, pull_back in pairs]
+            return jax.jvp(run, ({n: arrays[n] for n in learnt},), (tangents,))
 
         with _on_the_host(), config.override(implementation="xla"):
             program = jax.jit(both, compiler_options=_QUICKLY)
-            found = jax.device_get([program(arrays, cotangents) for arrays in draws])
-        if not all(_agree(a[0], b[0]) for a, b in found):
+            found = jax.device_get([program(arrays, tangents) for arrays in draws])
+        if not all(_agree(*values) for values, _ in found):
             return "on small random inputs, ours gives other values"
         # Only in the mild draw: an added mask leaks gradient through a row that it hides wholly.
-        learnt = [n for n, x in enumerate(self.inputs) if self._is_learnt(x)]
-        if not _agree(*([gradients[n] for n in learnt] for _, gradients in found[0])):
+        if not _agree(*found[0][1]):
             return "on small random inputs, ours gives other gradients"
         return None
 
@@ -170,7 +167,8 @@ class _Piece:
         order = [axes.among(laid_out, own).index(axis) for axis in own]
         return np.transpose(drawn, order).reshape(shape).astype(dtype)
 
-    def _run(self, wanted: Any, arrays: Mapping[int, Any], shapes: Mapping[Any, Any]) -> list[Any]:
+    def _run(self, arrays: Mapping[int, Any], shapes: Mapping[Any, Any]) -> Callable[[Any], Any]:
+        """Gives a function from a variable to its value."""
         values = {x: arrays[number] for number, x in enumerate(self.inputs)}
 
         def read(x: Any) -> Any:
@@ -178,12 +176,12 @@ class _Piece:
                 return values[x]
             return np.full(shapes[x] if x.aval.shape else (), _in_float32(constant))
 
-        for x in closure(wanted, self._needs):
+        for x in self.order:
             if (equation := self.equations.get(x)) is not None:
                 values[x] = self._replay(equation, list(map(read, equation.invars)), shapes[x])
             elif self._needs(x):
                 values[x] = jnp.broadcast_to(read(self.scope.aliases[x]), shapes[x])
-        return list(map(read, wanted))
+        return read
 
     def _replay(self, equation: Any, operands: list[Any], shape: tuple[int, ...]) -> jax.Array:
         params, (result,) = equation.params, equation.outvars

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import itertools
+import os
+import sysconfig
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -20,6 +21,8 @@ from cudnn_jax._primitive.explain import Finding, tell
 from cudnn_jax.graph import _jaxprs
 from cudnn_jax.graph._jaxprs import variables
 
+_LIBRARIES = os.path.dirname(jax.__path__[0]) + os.sep, sysconfig.get_path("stdlib") + os.sep
+
 
 @dataclasses.dataclass
 class _Found:
@@ -27,7 +30,7 @@ class _Found:
     equation: Any
     swap: Swap | None = None
     reason: str = ""
-    verdict: Future[str | None] | None = None
+    match: Match | None = None
 
     def withdraw(self, reason: str) -> None:
         self.swap, self.reason = None, reason
@@ -36,11 +39,14 @@ class _Found:
 def schedule(scope: Scope) -> list[Any]:
     """The equations and swaps that are needed, in an order in which they can run."""
     found: list[_Found] = []
-    steps = scope.equations
+    steps, verdicts = scope.equations, []
     for rule in RULES:
         if more := list(_apply(rule, scope, steps)):
             steps = _settled(scope, found := found + more)
-    refused = [(each, why) for each in found if each.verdict and (why := each.verdict.result())]
+            verdicts += [
+                (each, check.begin(each.match)) for each in more if each.swap and each.match
+            ]
+    refused = [(each, why) for each, verdict in verdicts if (why := verdict.result())]
     for each, why in refused:
         each.withdraw(why)
     steps = _settled(scope, found) if refused else steps
@@ -70,14 +76,13 @@ def _try(rule: Rule, scope: Scope, equation: Any) -> _Found | None:
         match = rule.find(Term.of(scope, equation.outvars[0]))
         if not isinstance(match, Match):
             return match and _Found(rule, equation, match)
-        recipe, axes = match.recipe()
-        swap = _as_a_swap(match, recipe, equation)
+        return _Found(rule, equation, _as_a_swap(match, equation), match=match)
     except NearMiss as reason:
         return _Found(rule, equation, reason=str(reason))
-    return _Found(rule, equation, swap, verdict=check.begin(match, recipe, axes))
 
 
-def _as_a_swap(match: Match, recipe: Recipe, equation: Any) -> Swap:
+def _as_a_swap(match: Match, equation: Any) -> Swap:
+    recipe, _ = match.recipe()
     if any(move.dtypes[-1] == "float64" for move in recipe.operands):
         raise NearMiss("no kernel takes float64")
     operands = [slot.term.stored.atom for slot in jax.tree.leaves(match.operands)]
@@ -141,5 +146,14 @@ def _report(scope: Scope, found: Sequence[_Found], steps: Sequence[Any]) -> None
         is_told = not each.swap and any((each.rule, x) in roots for x in inner)
         if id(each.swap or each.equation) in running and not is_told:
             text = each.swap.description if each.swap else each.reason
-            line = source_info_util.summarize(each.equation.source_info)
+            line = _lines(each.equation.source_info)
             tell(config.current(), Finding(each.rule.name, bool(each.swap), text, line))
+
+
+def _lines(source: Any) -> str:
+    """Its own, and if that is in an installed package, the user's line that led there."""
+    frames = source.traceback.frames if source.traceback else ()
+    own = source_info_util.summarize(source)
+    users = (frame for frame in frames if not frame.file_name.startswith(_LIBRARIES))
+    user = next(users, None) if own.startswith(_LIBRARIES) else None
+    return f"{own}, from {user.file_name}:{user.line_num}" if user else own
