@@ -45,6 +45,9 @@ WRAPPERS = {
     "remat": jax.checkpoint(block),
     "cond": lambda x, mask: lax.cond(x.sum() > 0, lambda x, _: x, block, -abs(x) + 0.5, mask),
     "custom_jvp": with_own_jvp,
+    "remat with a constant": jax.checkpoint(
+        lambda x, mask: block(jax.jit(lambda x: x * X)(x), mask)
+    ),
 }
 
 
@@ -54,6 +57,7 @@ def test_it_looks_through_a_transform_and_knows_the_mask_from_outside(name):
         return WRAPPERS[name](x, causal())
 
     assert swapped(function, X) == BLOCK
+    assert [each.op for each in report(function, X)] == ["rms_norm_forward", "sdpa_forward"]
     assert_equal_in_float32(function, [X])
 
 
@@ -192,10 +196,31 @@ def test_nnx_state_is_updated_and_weights_are_never_stale():
     )
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: accelerate(model.__call__)(X),
+        lambda model: accelerate(functools.partial(nnx.BatchNorm.__call__, model))(X),
+        lambda model: accelerate(lambda tree: tree["models"][0](X))({"models": [model]}),
+    ],
+)
+def test_nnx_state_is_found_in_methods_and_trees(call):
+    call(model := nnx.BatchNorm(16, momentum=0, rngs=nnx.Rngs(0)))
+    assert_same(model.mean[...], X.mean((0, 1, 2)), 1e-4)
+
+
+def test_under_strict_promotion():
+    case = FOUND["learnt_temperature"]
+    with jax.numpy_dtype_promotion("strict"):
+        assert (
+            both_passes(accelerate(case.function), case.inputs("bfloat16"))[0].dtype == "bfloat16"
+        )
+
+
 def test_a_change_that_would_be_lost_is_an_error():
     model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="not its attributes"):
-        accelerate(lambda model, x: model.sow(nnx.Intermediate, "x", x))(model, X)
+        accelerate(lambda model, x: setattr(model, "x", nnx.Intermediate(x)))(model, X)
 
 
 def test_with_xla_nothing_is_swapped_and_forward_mode_works():
@@ -230,6 +255,7 @@ def test_float64_is_left():
         assert not found.swapped
         assert {each.text for each in found.left} == {"no kernel takes float64"}
         assert swapped(block, X) == BLOCK
+        assert not swapped(lambda x: block(x.astype("f8")).astype("f4"), X)
 
 
 @pytest.mark.parametrize(

@@ -182,7 +182,9 @@ def test_its_step_runs_on_kernels_and_holds_no_logits(make):
     assert not holds_logits(ours)
     found, plain = ours(weights, TOKENS), stock(weights, TOKENS)
     with jax.default_device(jax.devices("cpu")[0]):
-        exact = step(make(jnp.float32)[1])(jax.tree.map(np.float32, weights), TOKENS)
+        like, wide_loss = make(jnp.float32)
+        leaves = [np.asarray(x, np.float32) for x in jax.tree.leaves(weights)]
+        exact = step(wide_loss)(jax.tree.unflatten(jax.tree.structure(like), leaves), TOKENS)
     assert_same(found[0], exact[0], 2**-7)
     errors = [rms(as_one(each[1]) - as_one(exact[1])) for each in (found, plain)]
     assert errors[0] <= 2 * errors[1]

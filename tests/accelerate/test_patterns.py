@@ -37,6 +37,7 @@ def test_a_near_miss_is_left_alone(name):
     found = report(case.function, *inputs)
     assert not found.swapped
     assert not found
+    assert not any("bug" in each.text or "cannot be checked" in each.text for each in found.left)
     if case.text is not None:
         assert any(
             each.pattern == case.pattern and case.text in each.text for each in found.left

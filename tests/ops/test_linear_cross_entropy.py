@@ -13,7 +13,12 @@ from cudnn_jax import ops
 from cudnn_jax.ops._cross_entropy import op, triton
 from tests.support import machine
 from tests.support.compare import assert_as_good_as, assert_same, normal
-from tests.support.own_kernels import assert_compiles, configuration, with_gradients
+from tests.support.own_kernels import (
+    accesses_outside,
+    assert_compiles,
+    configuration,
+    with_gradients,
+)
 from tests.support.transforms import AXES, TransformSuite, collectives, emulated_devices, make_mesh
 
 optax = pytest.importorskip("optax")
@@ -31,8 +36,10 @@ def problem(seed, tokens, width, vocabulary, dtype="bfloat16", has_bias=True):
     return inputs, np.random.default_rng(seed).integers(vocabulary, size=tokens, dtype="i4")
 
 
-def plain(inputs, labels, softcap=None, ignore_label=None, transpose_weight=False, reduction=None):
-    logits = inputs["x"] @ (inputs["weight"].T if transpose_weight else inputs["weight"])
+def plain(
+    inputs, labels, softcap=None, ignore_label=None, transpose_weight=False, reduction=None, scale=1
+):
+    logits = inputs["x"] @ (inputs["weight"].T if transpose_weight else inputs["weight"]) * scale
     if "bias" in inputs:
         logits += jax.lax.broadcast_to_rank(inputs["bias"], logits.ndim)
     logits = logits.astype(jnp.float32)
@@ -63,6 +70,7 @@ def test_random_cases_equal_optax(seed):
         "softcap": rng.choice([None, 4.0]),
         "ignore_label": rng.choice([None, -100, 1]),
         "transpose_weight": bool(rng.integers(2)),
+        "scale": (1, 0.5)[seed % 5 == 0],
         "reduction": (None, "sum", None, "mean")[seed // 6 % 4],
     }
     if options["transpose_weight"]:
@@ -93,9 +101,15 @@ def test_float32_at_the_highest_precision(kernels):
 
 
 @pytest.mark.parametrize("reduction", [None, "mean"])
-def test_large_logits_and_hidden_columns(kernels, reduction):
-    inputs, labels = problem(0, (9,), 16, 600)
-    inputs["bias"] = jnp.where(jnp.arange(600) < 300, 3000.0, -jnp.inf)
+@pytest.mark.parametrize(
+    ("penalty", "dtype"),
+    machine.sampled(
+        [(-3.4e38, "bfloat16"), (-np.inf, "bfloat16"), (-1e30, "bfloat16"), (-1e9, "float16")], 4
+    ),
+)
+def test_large_logits_and_hidden_columns(kernels, reduction, penalty, dtype):
+    inputs, labels = problem(0, (9,), 16, 600, dtype)
+    inputs["bias"] = jnp.where(jnp.arange(600) < 300, 3000.0, penalty)
     ours = functools.partial(forward, labels=labels % 300, reduction=reduction)
     expected = with_gradients(lambda x: ours(**x, implementation="xla"), inputs)
     assert_same(with_gradients(lambda x: ours(**x), inputs), expected)
@@ -109,6 +123,53 @@ def test_a_confident_tokens_gradient_does_not_cancel(kernels, reduction):
     )
     gradient = jax.grad(lambda weight: loss(weight).sum())(weight).astype("f4")
     np.testing.assert_allclose(gradient, [[-np.exp(-8), np.exp(-8)]], 0.01)
+
+
+@pytest.mark.parametrize(
+    ("reduction", "scale"), [(None, 2.0**-20), (None, 2.0**17), ("sum", 2.0**15)]
+)
+def test_float16_keeps_small_and_large_gradients(kernels, reduction, scale):
+    x, weight = jnp.full((1, 1), 2**-4, "f2"), jnp.array([[2**-4, 0, 0]], "f2")
+
+    def gradient(implementation):
+        loss = functools.partial(
+            forward, x, weight, [2], reduction=reduction, implementation=implementation
+        )
+        return jax.grad(lambda bias: scale * loss(bias).sum())(jnp.array([0.0, -16, 0]))
+
+    np.testing.assert_allclose(gradient("triton"), gradient("xla"), 0.3)
+    assert gradient("triton").all()
+
+
+def test_a_float16_mean_whose_sum_would_overflow():
+    x, weight = np.full((300, 8), 300, "f2"), np.zeros((8, 8), "f2")
+    loss = functools.partial(forward, x, labels=[0] * 300, reduction="mean", implementation=None)
+    assert jax.grad(loss)(weight)[0, 0] == -262.5
+
+
+def test_the_backward_function_of_a_sum_has_a_derivative(kernels):
+    inputs, labels = problem(0, (5,), 8, 12, "float32")
+
+    def by_hand(inputs):
+        given = inputs | {"labels": labels, "reduction": "sum"}
+        return vars(backward(1.0, *forward(**given, return_residual=True), **given))
+
+    def second(first):
+        return jax.grad(lambda x: sum((each**2).sum() for each in first(x).values()))(inputs)
+
+    assert_same(second(by_hand), second(jax.grad(lambda x: plain(x, labels, reduction="sum"))))
+
+
+@pytest.mark.skipif(machine.HAS_GPU, reason="it watches the interpreter")
+@pytest.mark.parametrize("reduction", [None, "sum"])
+def test_no_label_leads_outside_a_buffer(reduction):
+    inputs, labels = problem(0, (5,), 20, 301)[0], np.array([-(2**31), 2**31 - 1, 301, -1, 300])
+    with configuration(0), narrow_strips(), accesses_outside() as strays:
+        jax.block_until_ready(
+            with_gradients(lambda x: ours(x, labels, reduction=reduction), inputs)
+        )
+    assert strays
+    assert not any(strays)
 
 
 @pytest.mark.parametrize("implementation", ["triton", "xla"])
@@ -177,6 +238,28 @@ def test_a_sharded_vocabulary(style):
             run = mapped(by_hand, jax.P("x"), specs) if style == "backward" else run
             assert_same(jax.jit(run)(*arguments), expected)
             assert collectives(run, *arguments) == {"all-reduce"}
+
+
+def test_under_an_untracked_axis_the_backward_function_equals_vjp():
+    inputs, labels = problem(0, (5,), 8, 12, "float32", has_bias=False)
+    given = {"labels": labels, "axis_name": "y", "implementation": "xla"}
+
+    def both(weight):
+        out, pull_back = jax.vjp(functools.partial(forward, **given), inputs["x"], weight)
+        _, lse = forward(inputs["x"], weight, **given, return_residual=True)
+        found = backward(out, out, lse, inputs["x"], weight, **given)
+        return (found.x, found.weight), pull_back(out)
+
+    assert_same(*jax.vmap(both, 1, axis_name="y")(inputs["weight"].reshape(8, 2, 6)))
+
+
+@pytest.mark.parametrize("specs", [(jax.P("y"), jax.P(None, "y"), jax.P("y")), (jax.P(),) * 3])
+def test_an_axis_that_does_not_split_only_the_vocabulary_is_an_error(specs):
+    mesh = make_mesh(jax.devices("cpu"), (1, 2), AxisType.Auto)
+    function = functools.partial(forward, axis_name="y")
+    with pytest.raises(ValueError, match="axis_name must split the weight"):
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=jax.P("y"))
+        mapped(np.ones((4, 8), "f4"), np.ones((8, 6), "f4"), np.arange(4))
 
 
 @pytest.mark.parametrize(

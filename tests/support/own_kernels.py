@@ -50,11 +50,11 @@ def accesses_outside():
     def checked(name, mask_place, place=0):
         access = getattr(InterpreterBuilder, name)
 
-        def check(builder, *arguments):
+        def check(builder, *arguments, **options):
             at = arguments[place].data[arguments[mask_place].data]
             if hasattr(own, "buffers"):  # An earlier test's kernel may still be running.
                 strays.append((~np.any([(a <= at) & (at < b) for a, b in own.buffers], 0)).sum())
-            return access(builder, *arguments)
+            return access(builder, *arguments, **options)
 
         return mock.patch.object(InterpreterBuilder, name, check)
 

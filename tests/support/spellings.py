@@ -193,10 +193,47 @@ def softmax_with_where(q, k, v, mask):
     return mix(softmax(scores(q, k), where=mask), v)
 
 
-@attention([*QKV, REAL], "causal, bias")
+@attention([*QKV, REAL], "bias")
 def mild_penalty_for_padding(q, k, v, real):
     logits = jnp.where(causal(), wide(scores(q, k)), -1e30)
     return mix(softmax(logits + added(real, -1e4, logits)[:, None, None]), v)
+
+
+@attention([*QKV, REAL.astype("i4")], "bias")
+def padding_as_a_bias_keeps_it_causal(q, k, v, real):
+    bias = (1 - wide(real))[:, None, None] * -1e9
+    out = mix(softmax(jnp.where(causal(), scores(q, k), -jnp.inf) + bias), v)
+    return jnp.where(real[..., None, None], out, lax.stop_gradient(out))
+
+
+@attention([*QKV, (1, N, T, T), REAL], "dense mask, bias")
+def shared_bias_and_padding(q, k, v, bias, real):
+    return mix(softmax(jnp.where(real[:, None, None], scores(q, k) + bias, -1e9)), v)
+
+
+@attention(QKV, "bias")
+def constant_bias_and_a_second_shift(q, k, v):
+    logits = scores(q, k) + jnp.zeros((1, 1, T, T), q.dtype)
+    return mix(softmax(logits - lax.stop_gradient(logits.max(-1, keepdims=True))), v)
+
+
+@attention(QKV, "causal")
+def unsigned_positions(q, k, v):
+    i = np.arange(T, dtype="uint32")
+    return mix(
+        softmax(
+            jnp.where(
+                jnp.asarray(i)[:, None] >= jnp.arange(T, dtype="uint32")[None], scores(q, k), -1e9
+            )
+        ),
+        v,
+    )
+
+
+@attention(QKV, "dense mask")
+def positions_that_wrap_around(q, k, v):
+    i = jnp.arange(T, dtype="uint32")
+    return mix(softmax(jnp.where(i[:, None] - i[None] < 5, scores(q, k), -1e9)), v)
 
 
 @attention(GQA, "causal, window of 7 before and 0 after, grouped heads")
@@ -277,6 +314,11 @@ def layer_with_unbiased_variance(x):
     return (x - mean(x)) * lax.rsqrt(x.var(-1, ddof=1, keepdims=True) + 0.1)
 
 
+@norm([X], "layer_norm")
+def constant_weight_and_bias(x):
+    return jax.nn.standardize(x) * 2 + 1
+
+
 @norm([IMAGES], "layer_norm")
 def standardize_over_two_axes(x):
     return jax.nn.standardize(x, (-2, -1))
@@ -350,7 +392,9 @@ def z_loss(x, weight, labels):
 
 @loss([*HEAD, LABELS])
 def indexed_by_arange(x, weight, labels):
-    return log_softmax(wide(x @ weight).reshape(-1, V))[jnp.arange(B * T), labels.ravel()]
+    return log_softmax(wide(x @ weight).reshape(-1, V))[
+        jnp.arange(B * T), labels.ravel().at[3].set(-100)
+    ]
 
 
 @loss([*HEAD, LABELS])
@@ -363,6 +407,23 @@ def one_sum_over_everything(x, weight, labels):
     return -(jax.nn.one_hot(labels, V) * log_softmax(wide(x @ weight))).sum() / T
 
 
+@loss([*HEAD, LABELS])
+def shifted_logits(x, weight, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(wide(x @ weight)[:, :-1], labels[:, 1:])
+
+
+@loss([*HEAD, LABELS.astype("i1"), REAL])
+def shifted_logits_and_a_masked_one_hot(x, weight, labels, real):
+    logits = wide(x @ weight)[1:, 2:] * 3
+    targets = jax.nn.one_hot(labels[1:, 2:], V) * wide(real[1:, 2:, None])
+    return -(log_softmax(logits) * targets).sum()
+
+
+@loss(HEAD)
+def constant_labels(x, weight):
+    return pick(log_softmax(wide(x @ weight)), jnp.zeros((B, T), int))
+
+
 @_adds_to(FOUND, "ragged_dot")([(S, D), (3, D, V), np.array([11, 0, 25], np.int32)])
 def ragged(x, weight, sizes):
     return lax.ragged_dot(x, weight, sizes)
@@ -370,7 +431,7 @@ def ragged(x, weight, sizes):
 
 @_adds_to(FOUND, "max pooling")([IMAGES])
 def max_pool(x):
-    return linen.max_pool(x, (3, 2), (2, 1), "SAME")
+    return linen.max_pool(x.reshape(1, -1, 7, D), (3, 2), (2, 1), "SAME")
 
 
 @_adds_to(FOUND, "epilogue")([*HEAD, (V,)], "matmul")
@@ -476,6 +537,30 @@ def softmax_with_a_gradient_of_its_own(q, k, v):
     return mix(straight(scores(q, k)), v)
 
 
+@no_attention([*QKV, DENSE], None)
+def total_over_some_keys(q, k, v, mask):
+    powers = jnp.exp(scores(q, k))
+    return mix(powers / powers.sum(-1, keepdims=True, where=mask | causal()[None, None]), v)
+
+
+@no_attention([*QKV, REAL], "mild mask")
+def mild_mask_and_padding(q, k, v, real):
+    logits = jnp.where(causal(), scores(q, k), -1e4)
+    return mix(softmax(logits + added(real, -1e4, logits)[:, None, None]), v)
+
+
+@no_attention(QKV, None)
+def softcap_with_a_gradient_of_its_own(q, k, v):
+    straight = jax.custom_jvp(jnp.tanh)
+    straight.defjvps(lambda tangent, *_: tangent)
+    return mix(softmax(straight(scores(q, k))), v)
+
+
+@no_attention([X, (D, N), (B, T, N, H)], "mixture of experts")
+def router(x, weight, outputs):
+    return jnp.einsum("bte,bteh->bth", softmax(x @ weight), outputs)
+
+
 @no_attention(QKV, None)
 def sigmoid_weights(q, k, v):
     return mix(jax.nn.sigmoid(scores(q, k)), v)
@@ -531,6 +616,21 @@ def loss_and_accuracy(x, weight, labels):
 @no_loss([*HEAD, LABELS], "not over the axis")
 def softmax_over_tokens(x, weight, labels):
     return pick(log_softmax(wide(x @ weight), 1), labels)
+
+
+@no_loss([*HEAD, LABELS], None)
+def total_over_some_columns(x, weight, labels):
+    logits = wide(x @ weight)
+    return jnp.log(jnp.exp(logits / 8).sum(-1, where=row(jnp.arange(V) < 12))) - pick(
+        logits / 8, labels
+    )
+
+
+@no_loss([*HEAD, LABELS], "waits for one of its results")
+def labels_from_the_total(x, weight, labels):
+    logits = wide(x @ weight)
+    total = logsumexp(logits, -1)
+    return total - pick(logits, jnp.where(total > 14, labels, 0))
 
 
 @no_loss([*HEAD, LABELS], "smoothed")

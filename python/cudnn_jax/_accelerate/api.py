@@ -2,10 +2,12 @@
 
 import functools
 import sys
+import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+from jax.tree_util import Partial
 
 from cudnn_jax._accelerate import rewriting
 from cudnn_jax._accelerate.scope import Scope
@@ -33,7 +35,7 @@ def accelerate(fn: Callable[Parameters, Result]) -> Callable[Parameters, Result]
 
     Args:
       fn: takes and gives anything. At each call it is traced, so it may not branch on the values of
-        JAX arrays. It may change the variables of NNX modules that are its arguments.
+        JAX arrays. It may change the variables of NNX modules among its arguments.
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {fn!r}")
@@ -42,32 +44,47 @@ def accelerate(fn: Callable[Parameters, Result]) -> Callable[Parameters, Result]
     def accelerated(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if config.current().implementation == "xla":
             return fn(*args, **kwargs)
-
-        def call(fn: Any, *values: Any) -> Any:
-            return fn(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-
-        return _call_with_state(call, [fn, *args, *kwargs.values()])
+        return _call_with_state([_as_a_tree(fn), args, kwargs])
 
     return accelerated
 
 
-def _call_with_state(call: Callable[..., Any], values: list[Any]) -> Any:
+def _as_a_tree(fn: Any) -> Any:
+    """With what is bound to it among its leaves."""
+    if isinstance(fn, types.MethodType):
+        return Partial(fn.__func__, fn.__self__)
+    if type(fn) is functools.partial:
+        return Partial(_call, _as_a_tree(fn.func), *fn.args, **fn.keywords)
+    return fn
+
+
+def _call(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return fn(*args, **kwargs)
+
+
+def _call_with_state(call: list[Any]) -> Any:
     """NNX lets only the trace that made a variable change it, so the call gets copies."""
     nnx: Any = sys.modules.get("flax.nnx")
-    kinds = (nnx.Pytree, nnx.Variable) if nnx else ()
-    nodes = {place: x for place, x in enumerate(values) if isinstance(x, kinds)}
-    if not nodes:
-        return _through_jaxpr(lambda: call(*values))
+
+    def is_a_node(x: Any) -> bool:
+        return isinstance(x, nnx.Pytree | nnx.Variable)
+
+    leaves, structure = jax.tree.flatten(call if nnx else None, is_a_node)
+    if not (nodes := {place: x for place, x in enumerate(leaves) if is_a_node(x)}):
+        return _through_jaxpr(lambda: call[0](*call[1], **call[2]))
     graph, state = nnx.split(nodes)
 
     def pure() -> tuple[Any, Any]:
         copies = nnx.merge(graph, state, copy=True)
-        result = call(*(dict(enumerate(values)) | copies).values())
+        fn, args, kwargs = jax.tree.unflatten(
+            structure, (dict(enumerate(leaves)) | copies).values()
+        )
+        result = fn(*args, **kwargs)
         new_graph, new_state = nnx.split(copies)
         if new_graph != graph:
             raise ValueError(
-                "fn may change the values of an NNX module's variables, but not its attributes, "
-                "as sow does. Split the module outside fn, and merge it inside."
+                "fn may change the values of an NNX module's variables, but not its attributes. "
+                "Split the module outside fn, and merge it inside."
             )
         old = dict(nnx.to_flat_state(state))
         changed = {p: x for p, x in nnx.to_flat_state(new_state) if _ids(x) != _ids(old[p])}

@@ -97,7 +97,7 @@ def of_operands(equation: Any, index: Index, *, is_pointwise: bool) -> list[Inde
     name, params = equation.primitive.name, equation.params
     shapes = [x.aval.shape for x in equation.invars]
     known: list[dict[int, Axes]] = [{} for _ in shapes]
-    if is_pointwise:
+    if is_pointwise or name in ("slice", "reduce_window_max"):
         known = [dict(enumerate(index))] * len(shapes)
     elif name == "transpose":
         known[0] = dict(zip(params["permutation"], index, strict=True))

@@ -1,7 +1,6 @@
 """Runs a match beside the equations that it replaces: in float32, on small random arrays."""
 
 import dataclasses
-import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -20,9 +19,10 @@ from cudnn_jax._primitive import config
 from cudnn_jax.graph._jaxprs import closure, variables
 from cudnn_jax.graph._program import MESH_PARAMS
 
+NO_FLOAT64 = "no kernel takes float64"
 _SMALL, _HARSH_DRAWS, _TOLERANCE = 4, 3, 1e-3
 _RESIZABLE = POINTWISE | axes.VIEWS | axes.REDUCTIONS | {"iota", "concatenate", "gather"}
-_RESIZABLE |= {"dot_general", "ragged_dot_general", "reduce_window_max"}
+_RESIZABLE |= {"dot_general", "ragged_dot_general", "reduce_window_max", "slice"}
 _QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 _verdicts: dict[Any, Future[str | None]] = {}
 
@@ -50,10 +50,11 @@ class _Piece:
     def __init__(self, match: Match) -> None:
         self.match, self.scope = match, match.results[0].term.scope
         self.operands: list[Slot] = jax.tree.leaves(match.operands)
-        self.slots = {s.term.core.atom: s for s in (*self.operands, *match.facts)[::-1]}
+        slots = (*self.operands, *match.facts)[::-1]
+        self.slots = {x: slot for slot in slots for x in variables([slot.term.core.atom])}
         self.roots = [slot.term.atom for slot in match.results]
         self.reads = [slot.term.stored.atom for slot in self.operands]
-        self.order = closure([*self.roots, *self.reads], self._needs)
+        self.order = closure(variables([*self.roots, *self.reads]), self._needs)
         self.equations = {x: e for x in self.order if (e := self._equation(x)) is not None}
         self.inputs = [x for x in self.order if x not in self.equations and self._is_drawn(x)]
 
@@ -66,6 +67,9 @@ class _Piece:
         return signature(self.equations.values(), others, results), constants
 
     def disagreement(self, recipe: Recipe, recipe_axes: Sequence[Axis]) -> str | None:
+        sums = (x for x, e in self.equations.items() if e.primitive.name == "reduce_sum")
+        if any(x.aval.dtype == "float64" for x in sums):
+            return NO_FLOAT64
         indices, twins = self._indices()
         whole = set(flat(*(twins[axis] for axis in flat(self.match.whole))))
 
@@ -157,7 +161,8 @@ class _Piece:
     ) -> np.ndarray:
         slot, dtype = self.slots.get(x), _wide(x.aval.dtype)
         if slot is None or slot.example is None:
-            return (rng.standard_normal(shape) + 0.5).astype(dtype)
+            drawn = rng.standard_normal(shape) + 0.5
+            return (drawn > 0 if dtype.kind == "b" else drawn).astype(dtype)
         own, laid_out = flat(*slot.term.core.index), flat(*slot.layout)
         drawn = slot.example(
             rng, tuple(math.prod(sizes[axis] for axis in flat(r)) for r in slot.layout), is_harsh
@@ -190,6 +195,8 @@ class _Piece:
         changes |= dict.fromkeys(("precision", "preferred_element_type", *MESH_PARAMS))
         if "slice_sizes" in params:
             changes["slice_sizes"] = tuple(map(min, params["slice_sizes"], operands[0].shape))
+        if "limit_indices" in params:
+            changes["limit_indices"] = tuple(map(operator.add, params["start_indices"], shape))
         if "reps" in params:
             changes["reps"] = tuple(map(operator.floordiv, shape, operands[0].shape))
         params = {name: changes.get(name, value) for name, value in params.items()}

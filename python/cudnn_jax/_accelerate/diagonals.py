@@ -40,14 +40,24 @@ def read(term: Term, queries: Axes, keys: Axes) -> np.ndarray | None:
 
 
 def _read(term: Term, plane: _Plane, depth: int) -> Diagonals | None:
-    """As `Term` looks past casts, it makes them."""
+    """`Term` looks past casts, so it makes them. It refuses a value that would wrap around."""
     found = _of_core(term.core, plane, depth + 1) if depth < _DEEPEST else None
-    if found is None or (found.slope and term.core.dtype.itemsize < 4):
+    if found is None:
         return None
-    with np.errstate(over="ignore"):
-        return found._replace(
-            table=found.table.astype(term.core.dtype).astype(term.atom.aval.dtype)
-        )
+    dtype = term.core.dtype
+    if not found.slope and dtype.kind not in "iu":
+        with np.errstate(over="ignore"):
+            return Diagonals(0, found.table.astype(dtype).astype(term.atom.aval.dtype))
+    queries, keys = plane.lengths
+    offsets = np.arange(1 - queries, keys)
+    rows = np.maximum(-offsets, 0), np.minimum(keys - offsets, queries) - 1
+    ends = found.table.astype(np.float64) + found.slope * np.stack(rows)
+    if dtype.kind in "iu":
+        least, most = max(np.iinfo(dtype).min, -(2**31)), min(np.iinfo(dtype).max, 2**31)
+    else:
+        least, most = -(2 ** (digits := jnp.finfo(dtype).nmant + 1)), 2**digits
+    is_exact = least <= ends.min() and ends.max() <= most and not (ends % 1).any()
+    return Diagonals(found.slope, found.table.astype(np.int64)) if is_exact else None
 
 
 def _of_core(term: Term, plane: _Plane, depth: int) -> Diagonals | None:
@@ -76,13 +86,14 @@ def _of_core(term: Term, plane: _Plane, depth: int) -> Diagonals | None:
             return None
         operands.append(found)
     slopes, tables = zip(*operands, strict=True)
-    if (table := folded(term.equation, tables)) is None:
+    if (table := folded(term.equation, tables, is_exact=True)) is None:
         return None
     if not any(slopes) or (term.op in COMPARISONS and slopes[0] == slopes[1]):
         return Diagonals(0, table)
-    is_exact = all(np.array_equal(each, np.round(each)) for each in tables)
-    is_linear = term.op in _SIGNS and is_exact and table.dtype != bool
-    return Diagonals(int(np.dot(slopes, _SIGNS[term.op])), table) if is_linear else None
+    if term.op not in _SIGNS or table.dtype == bool:
+        return None
+    signs = np.array(_SIGNS[term.op])  # An entry off the plane may be too large for the dtype.
+    return Diagonals(int(signs @ slopes), signs @ np.array(tables, np.float64))
 
 
 def _of_slice(term: Term, plane: _Plane, depth: int) -> Diagonals | None:
@@ -116,5 +127,9 @@ def _of_array(x: np.ndarray, term: Term, plane: _Plane) -> Diagonals | None:
         is_regular = np.array_equal(x[0, 1:, 1:], x[0, :-1, :-1])
     if not (is_regular and (x == x[:1]).all()):
         return None
-    below = whole[:0:-1, 0] - np.arange(queries - 1, 0, -1) if slope else whole[:0:-1, 0]
-    return Diagonals(slope, np.concatenate([below, whole[0]]))
+    below = (
+        whole[:0:-1, 0].astype(np.int64) - np.arange(queries - 1, 0, -1)
+        if slope
+        else whole[:0:-1, 0]
+    )
+    return Diagonals(slope, np.concatenate([below, whole[0].astype(below.dtype)]))

@@ -23,6 +23,10 @@ class Pick(NamedTuple):
     fill: float | None
     gain: float = 1.0
     facts: tuple[Slot, ...] = ()
+    weights: tuple[Term, ...] = ()
+    """Further factors, one for each row."""
+    is_promised: bool = False
+    """Whether a clipped label has no gradient, as under `x[labels]`."""
 
 
 def read(term: Term) -> Pick | None:
@@ -50,39 +54,44 @@ def _gathered(term: Term) -> Pick | None:
         return None
     fills = params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
     fill = float(params["fill_value"]) if fills else None
-    return Pick(table, *picked[0], fill, facts=tuple(facts))
+    is_promised = params["mode"] == jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
+    return Pick(table, *picked[0], fill, facts=tuple(facts), is_promised=is_promised)
 
 
 def _summed(term: Term) -> Pick | None:
-    for table, mask in _masked(term.operands[0]):
-        flag, holds, *_ = mask.conditions[0] if len(mask.conditions) == 1 else (table, False)
+    for others, mask in _masked(term.operands[0]):
+        flag, holds, *_ = mask.conditions[0] if len(mask.conditions) == 1 else (term, False)
         if flag.op != "eq" or not holds:
             continue
         for labels, places in (flag.operands, flag.operands[::-1]):
-            is_a_range = places.op == "iota" and places.core.dtype.itemsize >= 4
-            if not is_a_range or not jnp.issubdtype(labels.dtype, jnp.integer):
+            if places.op != "iota" or not jnp.issubdtype(labels.dtype, jnp.integer):
                 continue
             columns = places.core.index[places.equation.params["dimension"]]
             if not columns or without(columns, term.reduced) or among(labels.axes, columns):
                 continue
+            tables = [x for x in others if among(x.axes, columns)]
+            if len(tables) != 1 or size_of(columns) - 1 > jnp.iinfo(labels.dtype).max:
+                continue
+            table, weights = tables[0], tuple(x for x in others if x not in tables)
             if mask.outside != 0 and softmax.log_weights(table):
                 raise NearMiss("its labels are smoothed")
             if mask.outside == 0 and not without(term.reduced, table.axes):
-                return Pick(table, columns, labels, 0.0, float(mask.inside))
+                return Pick(table, columns, labels, 0.0, float(mask.inside), weights=weights)
     return None
 
 
-def _masked(term: Term) -> Iterator[tuple[Term, Mask]]:
-    """Each way to read it as an array times a mask."""
+def _masked(term: Term) -> Iterator[tuple[list[Term], Mask]]:
+    """Each way to read it as arrays times a mask."""
     if selected := softmax.selection(term):
         table, stage = selected
         mask = masks.read(stage.term) if stage.fill == 0 else None
         for each in mask.readings() if mask else ():
             if each.inside == stage.keeps:
-                yield table, Mask(each.conditions, 1, 0)
+                yield [table], Mask(each.conditions, 1, 0)
         return
     gain, factors = term.factors()
-    if [power for _, power in factors] == [1, 1]:
-        for (table, _), (other, _) in (factors, factors[::-1]):
-            if mask := masks.read(other):
-                yield table, Mask(mask.conditions, gain * float(mask.inside), mask.outside)
+    terms = [factor for factor, power in factors if power == 1]
+    for factor in terms if len(terms) == len(factors) else ():
+        if mask := masks.read(factor):
+            others = [x for x in terms if x is not factor]
+            yield others, Mask(mask.conditions, gain * float(mask.inside), mask.outside)

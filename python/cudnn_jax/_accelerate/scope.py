@@ -30,6 +30,7 @@ FOLDED: Mapping[str, Callable[..., Any]] = {
     "select_n": lambda which, *cases: np.choose(np.asarray(which, int), cases),
 }
 _PURE = POINTWISE | VIEWS | REDUCTIONS | {"iota", "slice", "pvary"}
+_JAXS_CUSTOM_JVPS = {"relu", "relu6", "logaddexp", "softmax", "logsumexp_impl"}
 _JAX = os.path.dirname(jax.__file__) + os.sep
 
 
@@ -114,7 +115,7 @@ class Scope:
         for equation in jaxpr.eqns:
             source = equation.source_info
             if caller:  # JAX traces its own functions once, so their lines are the first caller's.
-                lines = (caller if is_from_jax(jaxpr) else source).traceback
+                lines = (caller if _is_from_jax(jaxpr) else source).traceback
                 stack = caller.name_stack + source.name_stack
                 source = source.replace(traceback=lines, name_stack=stack)
             operands = list(map(read, equation.invars))
@@ -153,7 +154,7 @@ class Scope:
         name, operands, results = equation.primitive.name, equation.invars, equation.outvars
         self.producers.update(dict.fromkeys(results, equation))
         values = list(map(self.constant, operands))
-        if name == "custom_jvp_call" and is_from_jax(equation.params["call_jaxpr"]):
+        if name == "custom_jvp_call" and _has_its_true_derivative(equation):
             inner = self._open(
                 Closed.of(equation.params["call_jaxpr"]), operands, equation.source_info
             )
@@ -171,10 +172,12 @@ class Scope:
                     self.constants[x] = folded(equation, values)
 
 
-def folded(equation: Any, values: Sequence[Any]) -> Any:
-    """The equation in NumPy, or None if it is not one that we fold."""
+def folded(equation: Any, values: Sequence[Any], *, is_exact: bool = False) -> Any:
+    """The equation in NumPy, or None if we cannot fold it. Integers wrap unless `is_exact`."""
     name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype
     function = FOLDED.get(name)
+    if is_exact and dtype.kind in "iu":
+        dtype = np.dtype("int64")
     if name == "integer_pow":
         function, values = np.float_power, [*values, equation.params["y"]]
     elif name == "div" and jnp.issubdtype(dtype, jnp.floating):
@@ -194,8 +197,16 @@ def is_readable(x: Any) -> bool:
     )
 
 
-def is_from_jax(traced: Any) -> bool:
-    return f" at {_JAX}" in (Closed.of(traced).jaxpr.debug_info.func_src_info or "")
+def _is_from_jax(traced: Any) -> bool:
+    return f" at {_JAX}" in (traced.debug_info.func_src_info or "")
+
+
+def _has_its_true_derivative(call: Any) -> bool:
+    """Whether it is one of JAX's own `custom_jvp` functions, and not a user's around one."""
+    body, rule = Closed.of(call.params["call_jaxpr"]).jaxpr, call.params["jvp_jaxpr_fun"]
+    is_known = _is_from_jax(body) and body.debug_info.func_name.strip("_") in _JAXS_CUSTOM_JVPS
+    is_nested = any(each.primitive.name == "custom_jvp_call" for each in body.eqns)
+    return is_known and _is_from_jax(rule) and not is_nested
 
 
 @contextlib.contextmanager

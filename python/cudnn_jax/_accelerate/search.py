@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import graphlib
 import itertools
 import os
 import sysconfig
@@ -79,12 +80,14 @@ def _try(rule: Rule, scope: Scope, equation: Any) -> _Found | None:
         return _Found(rule, equation, _as_a_swap(match, equation), match=match)
     except NearMiss as reason:
         return _Found(rule, equation, reason=str(reason))
+    except Exception as error:  # The function works as it is, so a rule's fault must not end it.
+        return _Found(rule, equation, reason=f"the rule failed, which is a bug: {error!r}")
 
 
 def _as_a_swap(match: Match, equation: Any) -> Swap:
     recipe, _ = match.recipe()
-    if any(move.dtypes[-1] == "float64" for move in recipe.operands):
-        raise NearMiss("no kernel takes float64")
+    if any(move.dtypes[-1] == "float64" for move in (*recipe.operands, *recipe.results)):
+        raise NearMiss(check.NO_FLOAT64)
     operands = [slot.term.stored.atom for slot in jax.tree.leaves(match.operands)]
     if any(x.aval.sharding.mesh.explicit_axes for x in operands):
         try:
@@ -101,14 +104,20 @@ def _jitted(recipe: Recipe) -> Any:
     """So that JAX traces and differentiates it once for all the layers of a model."""
 
     def accelerated(*arrays: Any) -> list[jax.Array]:
-        return recipe(*arrays)
+        with jax.numpy_dtype_promotion("standard"):
+            return recipe(*arrays)
 
     return jax.jit(accelerated)
 
 
 def _settled(scope: Scope, found: Sequence[_Found]) -> list[Any]:
     """Withdraws each swap that would spare nothing. That may bring back what another spares."""
-    steps = _ordered(scope, [each.swap for each in found if each.swap])
+    try:
+        steps = _ordered(scope, [each.swap for each in found if each.swap])
+    except graphlib.CycleError:
+        last = next(each for each in found if each.swap and len(each.swap.outvars) > 1)
+        last.withdraw("something that it reads waits for one of its results")
+        return _settled(scope, found)
     made = {x for step in steps for x in step.outvars}
     useless = [
         (each, reason)

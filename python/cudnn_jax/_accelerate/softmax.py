@@ -1,6 +1,7 @@
 """Reading a softmax, and the way from a matrix product to its logits."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -27,6 +28,9 @@ class Selection(NamedTuple):
     fill: float
     is_capped: bool
 
+    def is_like(self, other: "Selection") -> bool:
+        return self.keeps == other.keeps and self.term.equals(other.term)
+
 
 @dataclasses.dataclass
 class Logits:
@@ -37,6 +41,8 @@ class Logits:
     """The first is next to the product."""
     factors: list[tuple[Term, float]] = dataclasses.field(default_factory=list)
     """Of the product, with their powers, such as a learnt temperature."""
+    cut: Term | None = None
+    """A slice on the way."""
 
 
 def total(term: Term) -> tuple[Term, Axes] | None:
@@ -44,8 +50,11 @@ def total(term: Term) -> tuple[Term, Axes] | None:
     if term.op != "reduce_sum":
         return None
     summed = term.operands[0]
-    if (selected := selection(summed)) and selected[1].fill == 0:
-        summed = selected[0]
+    if (selected := selection(summed)) and selected[1].fill == 0 and selected[0].op == "exp":
+        # As `where=` gives it, which clears only what is zero already.
+        inner = selection(_unshifted(selected[0].operands[0], term.reduced))
+        is_zero = inner and inner[1].fill == -math.inf and inner[1].is_like(selected[1])
+        summed = selected[0] if is_zero else summed
     return (summed.operands[0], term.reduced) if summed.op == "exp" else None
 
 
@@ -83,13 +92,16 @@ def weights(factors: list[tuple[Term, float]]) -> tuple[Term, Axes] | None:
 def _normalized(y: Term, summed: Term, axes: Axes, norm: Term) -> tuple[Term, Axes] | None:
     if not y.equals(summed) or among(axes, norm.axes):
         return None
-    if (
-        y.op == "sub"
-        and not among(y.operands[1].axes, axes)
-        and y.operands[1].comes_from("reduce_max")
-    ):
+    return _unshifted(y, axes), axes
+
+
+def _unshifted(y: Term, axes: Axes) -> Term:
+    """Without the maxima that were taken from its rows."""
+    while y.op == "sub" and not among((peak := y.operands[1]).axes, axes):
+        if not peak.comes_from("reduce_max"):
+            break
         y = y.operands[0]
-    return y, axes
+    return y
 
 
 def selection(term: Term) -> tuple[Term, Selection] | None:
@@ -112,6 +124,8 @@ def logits(term: Term) -> Logits:
         if term.op in ("mul", "div", "neg") and (inner := _of_the_product(factors, 1)):
             found.scale *= number
             found.factors += [each for each in factors if each[0] is not inner]
+        elif term.op == "slice" and not found.cut:
+            found.cut, inner = term, term.operands[0]
         elif term.op == "tanh" and found.scale > 0 and not (is_capped or is_scaled):
             found.softcap, inner = found.scale, term.operands[0]
         elif (inner := _of_the_product(term.summands())) and not is_scaled:
@@ -154,7 +168,7 @@ def common_dtype(*terms: Term) -> jnp.dtype:
     """The narrowest that holds them all."""
     dtypes = {term.core.dtype for term in terms}
     if not all(dtype.name in REALS for dtype in dtypes):
-        raise NearMiss("it multiplies integers or FP8")
+        raise NearMiss("its arrays hold integers or FP8")
     return (
         dtypes.pop()
         if len(dtypes) == 1

@@ -92,7 +92,7 @@ class Term:
         return self.core.atom is other.core.atom and axes.unify(self.core.index, other.core.index)
 
     def sources(self, op: str) -> Iterator["Term"]:
-        """The results of `op` from which it is computed elementwise, the nearest first."""
+        """The results of `op` that lead to it by elementwise work and slices, the nearest first."""
         queue = [self]
         seen: set[Any] = set()
         for term in queue:
@@ -101,7 +101,7 @@ class Term:
             seen.add(term.core.atom)
             if term.op == op:
                 yield term
-            elif term.op in POINTWISE:
+            elif term.op in POINTWISE or term.op == "slice":
                 queue += term.operands
 
     def comes_from(self, op: str) -> bool:

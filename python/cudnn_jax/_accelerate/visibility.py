@@ -40,9 +40,11 @@ def read(
     """
     if any(stage.is_capped for stage in logits.stages):
         raise NearMiss("it has a mask or a bias inside its softcap")
-    barriers, terms, blind = _divided(logits.stages, batch, queries, keys)
+    barriers, terms, blind = _divided(logits.stages, batch, heads, queries, keys)
     if zeroed:
-        if len(logits.stages) != 1 or not _is_the_same_where(logits.stages[0], zeroed):
+        if len(logits.stages) != 1 or not (
+            isinstance(only := logits.stages[0], Selection) and only.is_like(zeroed)
+        ):
             raise NearMiss("its weights change after the softmax, as under dropout")
         blind = blind and "zero"
     band, ids, flags = _sorted(barriers, batch, queries, keys)
@@ -51,12 +53,15 @@ def read(
     def flag(term: Term, holds: Any, fails: Any, *_: Any) -> Slot:
         return Slot(term, layout, functools.partial(_some_flags, holds, fails))
 
+    example = _some_bias if blind == "peak" else None
     sides = zip(ids, (queries, keys), strict=False)
     operands = {
         "ids": [Slot(x, (batch, own), _some_ids, is_full=True) for x, own in sides],
         "flags": [flag(*each) for each in flags],
         "terms": [
-            Slot(s.term, layout) if isinstance(s, Addend) else flag(s.term, s.keeps, not s.keeps)
+            Slot(s.term, layout, example)
+            if isinstance(s, Addend)
+            else flag(s.term, s.keeps, not s.keeps)
             for s in terms
         ],
     }
@@ -68,34 +73,31 @@ def read(
 
 
 def _divided(
-    stages: Sequence[Addend | Selection], batch: Axes, queries: Axes, keys: Axes
+    stages: Sequence[Addend | Selection], batch: Axes, heads: Axes, queries: Axes, keys: Axes
 ) -> tuple[list[_Barrier], list[Addend | Selection], Blind]:
-    """Those that become masks, and those that make up the bias."""
+    """Those that become masks, and those that make up the bias.
+
+    Masks alone cannot say what a row gets whose keys are all hidden, but by unequal amounts. Where
+    that may happen, all stages go into one bias, whose rows `Sight` lifts. A bias for each head is
+    taken for positions and not for padding, since that one bias would be as large as the logits.
+    """
     masked = {stage: found for stage in stages if (found := _barrier(stage, (queries, keys)))}
-    blind: Blind = None
-    if not _shows_every_query_a_key(list(masked.values()), batch, queries, keys):
-        # With no key left, a row still feels its logits under a mild penalty.
-        masked = {s: b for s, b in masked.items() if not b.is_added or b.penalty <= _ABSORBING}
-        penalties = {b.penalty for b in masked.values()}
-        add_up = len(masked) > 1 and any(b.is_added for b in masked.values())
-        if penalties == {-math.inf}:
-            blind = "nan"
-        elif len(penalties) > 1 or add_up:
-            masked = {}
-        elif masked:
-            blind = "mean"
-    terms = [stage for stage in stages if stage not in masked]
-    if terms and not blind:
-        blind = "mean" if masked else "peak"
-    return list(masked.values()), terms, blind
-
-
-def _is_the_same_where(stage: Addend | Selection, other: Selection) -> bool:
-    return (
-        isinstance(stage, Selection)
-        and stage.keeps == other.keeps
-        and stage.term.equals(other.term)
+    barriers, terms = list(masked.values()), [stage for stage in stages if stage not in masked]
+    if not terms and _shows_every_query_a_key(barriers, batch, queries, keys):
+        return barriers, [], None
+    penalties = {each.penalty for each in barriers}
+    added = [each for each in barriers if each.is_added]
+    blind: Blind = "nan" if penalties == {-math.inf} else "mean"
+    are_of_heads = all(among(each.term.axes, heads) for each in terms)
+    absorb = all(each <= _ABSORBING for each in penalties)
+    is_level = blind == "nan" or (
+        len(penalties) == 1 and (not added or (absorb and len(barriers) == 1))
     )
+    if is_level and (not terms or (absorb and barriers and are_of_heads)):
+        return barriers, terms, blind
+    if any(not each.is_added and each.penalty > _ABSORBING for each in barriers):
+        raise NearMiss("a mild mask meets a bias or another mask, and may not hide its keys")
+    return [], list(stages), "peak"
 
 
 def _barrier(stage: Addend | Selection, plane: tuple[Axes, Axes]) -> _Barrier | None:
@@ -137,8 +139,8 @@ def _ids(condition: Condition, batch: Axes, queries: Axes, keys: Axes) -> Sequen
         return ()
     sides = sorted(term.operands, key=lambda x: bool(among(x.axes, keys)))
     fit = (
-        jnp.issubdtype(x.dtype, jnp.integer)
-        and x.dtype.itemsize <= 4
+        np.can_cast(x.dtype, np.int32)
+        and x.dtype.kind in "iu"
         and among(x.axes, own)
         and not without(x.axes, batch, own)
         for x, own in zip(sides, (queries, keys), strict=True)
@@ -171,6 +173,10 @@ def _some_flags(
     holds: Any, fails: Any, rng: np.random.Generator, shape: tuple[int, ...], is_harsh: bool
 ) -> np.ndarray:
     return np.where(rng.random(shape) >= 0.4 * is_harsh, holds, fails)
+
+
+def _some_bias(rng: np.random.Generator, shape: tuple[int, ...], is_harsh: bool) -> np.ndarray:
+    return _some_flags(rng.standard_normal(shape), -1e20, rng, shape, is_harsh)
 
 
 def _the_band(condition: Condition, _: Any, shape: tuple[int, ...], __: bool) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Taking jaxprs apart, and running the parts."""
 
 import dataclasses
+import graphlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -52,9 +53,12 @@ def live(equations: Sequence[Any], outputs: Iterable[Any]) -> list[Any]:
 def closure(results: Iterable[Any], needs: Callable[[Any], Sequence[Any]]) -> list[Any]:
     """All that leads to `results`, each after what it `needs`."""
     order: dict[Any, None] = {}
-    stack = list(results)[::-1]
+    stack, entered = list(results)[::-1], set()
     while stack:
         if missing := [x for x in needs(stack[-1]) if x not in order]:
+            if stack[-1] in entered:
+                raise graphlib.CycleError
+            entered.add(stack[-1])
             stack += missing[::-1]
         else:
             order.setdefault(stack.pop())
@@ -126,8 +130,8 @@ def retraced_as(param: Any, function: Callable[..., Any]) -> Any:
     """A body among an equation's parameters, with `function` in its place."""
     body = Closed.of(param)
     traced = retrace(body, function)
-    if len(traced.consts) > len(body.consts):  # A checkpoint's body can hold none.
-        return param
+    if len(traced.consts) > len(body.consts):  # A checkpoint's body can hold none, but a jit can.
+        traced = retrace(body, jax.jit(Closed.of(traced).__call__))
     return traced if hasattr(param, "consts") else traced.jaxpr
 
 

@@ -68,6 +68,10 @@ def _match(
         raise NearMiss("its keys or values repeat along their length or their width")
     if max(size_of(width), size_of(columns)) > _WIDEST_HEAD:
         raise NearMiss(f"its heads are wider than {_WIDEST_HEAD}")
+    if without(value.axes, key.axes, columns):
+        raise NearMiss("its values have a batch that its keys lack, as in a mixture of experts")
+    if logits.cut:
+        raise NearMiss("its logits are sliced")
     if any(among(term.axes, keys) for term, _ in logits.factors):
         raise NearMiss("its logits have a factor that differs from key to key")
 
@@ -110,8 +114,7 @@ def _roles(rows: Axes, query: Term, key: Term, keyed: Axes) -> tuple[Axes, Axes,
     queries = max(free, key=size_of, default=[])
     order = list(dict.fromkeys([*among(query.axes, rows), *flat(rows)]))
     shared = among(order, keyed)
-    follows_queries = bool(shared and queries) and order.index(shared[-1]) > order.index(queries[0])
-    count = len(shared) - (len(shared) > 1 or follows_queries)
+    count = len(shared) - (len(shared) > 1 or bool(without(shared, query.index[0])))
     return shared[:count], queries, shared[count:], without(order, shared, queries)
 
 

@@ -1,8 +1,9 @@
 """The label's entry of logits, or of their log-softmax, where a matmul gives the logits."""
 
-from collections.abc import Sequence
+import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -18,11 +19,12 @@ from cudnn_jax.ops._cross_entropy.api import Arguments
 
 class Options(NamedTuple):
     op: definition.Options
-    scale: float
+    starts: tuple[int, ...]
     bias_factors: tuple[float, ...]
     is_normalized: bool
     fill: str | None
     """As text, since NaN is not equal to itself."""
+    is_promised: bool
     gain: float
     summed: tuple[int, ...]
     totals: int
@@ -37,33 +39,34 @@ def find(root: Term) -> Match | None:
         return None
     if axes and not are_the_same(axes, pick.columns):
         raise NearMiss("its softmax is not over the axis that the labels index")
-    if _waits_for(root, pick.labels, totals):
-        raise NearMiss("its labels come after its log-sum-exp, and may depend on it")
     logits = softmax.logits(scores)
     biases, width = _biases(logits, pick.columns), logits.product.reduced
     x, weight = sorted(logits.product.operands, key=lambda x: bool(among(x.axes, pick.columns)))
-    tokens = [run for dim in x.index if (run := without(dim, width))]
+    given, tokens, starts = _tokens(logits, x, pick.columns)
     is_shared = are_the_same(weight.axes, [*width, *pick.columns])
     if not is_shared or without(flat(*scores.index), *tokens, pick.columns):
         raise NearMiss("its weight is not one matrix for all tokens")
-    kept = [run for run in tokens if among(run, *root.index)]
+    kept = [run for run in tokens if among(run, *root.index) or not run]
     if without(flat(*kept), *root.index):
         raise NearMiss("it sums over a part of an axis")
 
     dtype, is_transposed = softmax.common_dtype(x, weight), weight.axes[0] in flat(pick.columns)
     matrix = (pick.columns, width) if is_transposed else (width, pick.columns)
     operands = {
-        "x": Slot(x, (*tokens, width), dtype=dtype, is_full=True),
+        "x": Slot(x, (*given, width), dtype=dtype, is_full=True),
         "weight": Slot(weight, matrix, dtype=dtype, is_full=True),
         "labels": Slot(pick.labels, tokens, _some_labels, is_full=True),
+        "weights": [Slot(each, tokens) for each in pick.weights],
         "biases": [Slot(each.term, (pick.columns,), is_full=True) for each in biases],
     }
+    precision = softmax.precision(dtype, logits.product)
     options = Options(
-        definition.Options(softmax.precision(dtype, logits.product), logits.softcap, is_transposed),
-        logits.scale,
+        definition.Options(precision, logits.softcap, is_transposed, logits.scale),
+        tuple(starts),
         tuple(each.factor for each in biases),
         bool(axes),
         None if pick.fill is None else repr(pick.fill),
+        pick.is_promised,
         pick.gain,
         tuple(dim for dim, run in enumerate(tokens) if run not in kept),
         len(totals),
@@ -71,7 +74,8 @@ def find(root: Term) -> Match | None:
     results = [Slot(root, kept), *(Slot(total, tokens) for total in totals)]
     features = ["bias"] * bool(biases) + ["softcap"] * bool(logits.softcap)
     spared = {logits.product.core.atom: "its logits are used elsewhere, as by an accuracy"}
-    return Match(_pick, options, operands, results, ", ".join(features), spared, pick.facts)
+    sliced = without(flat(*given), *tokens) + without(flat(*tokens), *given)
+    return Match(_pick, options, operands, results, ", ".join(features), spared, pick.facts, sliced)
 
 
 def _log_totals(scores: Term, columns: Axes) -> list[Term]:
@@ -86,11 +90,19 @@ def _log_totals(scores: Term, columns: Axes) -> list[Term]:
     return found
 
 
-def _waits_for(root: Term, labels: Term, totals: Sequence[Term]) -> bool:
-    scope = root.scope
-    later = scope.descendants(total.atom for total in totals)
-    between = (e for e in later if scope.places[id(e)] < scope.places[id(root.equation)])
-    return any(e.effects or any(x is labels.stored.atom for x in e.outvars) for e in between)
+def _tokens(logits: Logits, x: Term, columns: Axes) -> tuple[list[Axes], list[Axes], list[int]]:
+    """The dimensions of the tokens in `x` and in the loss, and where the second begin."""
+    if not logits.cut:
+        tokens: list[Axes] = [
+            run for dim in x.index if (run := without(dim, logits.product.reduced))
+        ]
+        return tokens, tokens, [0] * len(tokens)
+    params, (whole,) = logits.cut.equation.params, logits.cut.operands
+    if {*(params["strides"] or ())} - {1} or without(columns, *whole.index):
+        raise NearMiss("its logits are sliced with a stride, or along the vocabulary")
+    dims = [dim for dim, run in enumerate(whole.index) if without(run, columns)]
+    parts = whole.index, logits.cut.core.index, params["start_indices"]
+    return tuple([part[dim] for dim in dims] for part in parts)  # type: ignore[return-value]
 
 
 def _biases(logits: Logits, columns: Axes) -> list[Addend]:
@@ -106,10 +118,12 @@ def _biases(logits: Logits, columns: Axes) -> list[Addend]:
     return biases
 
 
-def _pick(options: Options, _: Any, x: Any, weight: Any, labels: Any, biases: Any) -> list[Any]:
+def _pick(
+    options: Options, _: Any, x: Any, weight: Any, labels: Any, weights: Any, biases: Any
+) -> list[Any]:
     labels = check.indices("labels", labels)
     inputs = {
-        "x": x if options.scale == 1 else (x.astype(jnp.float32) * options.scale).astype(x.dtype),
+        "x": x[tuple(map(slice, options.starts, np.add(options.starts, labels.shape)))],
         "weight": weight,
         "labels": labels.clip(0, weight.shape[0 if options.op.is_transposed else 1] - 1),
     }
@@ -119,6 +133,9 @@ def _pick(options: Options, _: Any, x: Any, weight: Any, labels: Any, biases: An
     picked = options.gain * (picked - lse if options.is_normalized else picked)
     if options.fill is not None:
         picked = jnp.where(inputs["labels"] == labels, picked, float(options.fill))
+    elif options.is_promised:
+        picked = jnp.where(inputs["labels"] == labels, picked, jax.lax.stop_gradient(picked))
+    picked = math.prod(weights, start=picked)
     return [picked.sum(options.summed), *[lse] * options.totals]
 
 

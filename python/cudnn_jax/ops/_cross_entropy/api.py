@@ -13,7 +13,7 @@ from cudnn_jax._primitive import apply, config
 from cudnn_jax._primitive import precision as precisions
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.declaration import Arrays, Op
-from cudnn_jax._primitive.sharding import explicit_sharding
+from cudnn_jax._primitive.sharding import explicit_sharding, varying
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import Bound, for_backward
 from cudnn_jax.ops._cross_entropy.definition import IGNORED, Options, counted, merge
@@ -37,6 +37,7 @@ def linear_cross_entropy_forward_jax(
     bias: ArrayLike | None = None,
     *,
     reduction: Literal["sum", "mean"] | None = None,
+    scale: float = 1.0,
     softcap: float | None = None,
     ignore_label: int | None = None,
     transpose_weight: bool = False,
@@ -48,7 +49,7 @@ def linear_cross_entropy_forward_jax(
 ) -> Any:
     """A model's output projection and each token's loss, without the array of logits.
 
-        logits = softcap * tanh((x @ weight + bias) / softcap)
+        logits = softcap * tanh((scale * x @ weight + bias) / softcap)
         lse    = log(sum(exp(logits)))
         out    = lse - logits[label]
 
@@ -84,6 +85,7 @@ def linear_cross_entropy_forward_jax(
         labels,
         bias,
         reduction=reduction,
+        scale=scale,
         softcap=softcap,
         ignore_label=ignore_label,
         transpose_weight=transpose_weight,
@@ -134,6 +136,8 @@ def linear_cross_entropy_backward_jax(
     lse = check.exactly("saved", saved, *like)
     d_loss = call.counted(d_out)
     d_lse = d_loss if d_saved is None else d_loss + check.exactly("d_saved", d_saved, *like)
+    if untracked := _untracked(call.axes):  # There, a sum over devices transposes to another.
+        d_loss, d_lse = jax.lax.psum((d_loss, d_lse), untracked)
     gradients = apply.backward(
         call.op,
         call.operands | {"lse": lse, "d_lse": d_lse, "d_picked": -d_loss},
@@ -218,6 +222,7 @@ def _parse(
     bias: Any,
     *,
     reduction: Any = None,
+    scale: Any = 1.0,
     softcap: Any = None,
     ignore_label: Any = None,
     transpose_weight: Any = False,
@@ -247,18 +252,22 @@ def _parse(
         check.one_of("reduction", reduction, ("sum", "mean"))
         if axis_name is not None:
             raise ValueError("reduction must be None with axis_name. Sum the losses instead.")
-    options = Options(precisions.freeze(precision), cap, is_transposed)
-    return Arguments(inputs, options, reduction, _axes(axis_name))
+    options = Options(
+        precisions.freeze(precision), cap, is_transposed, check.number("scale", scale)
+    )
+    return Arguments(inputs, options, reduction, _axes(axis_name, inputs))
 
 
 def _labels(given: Any, ignored: Any, shape: tuple[int, ...]) -> jax.Array:
     """A negative one that is not ignored goes beyond every vocabulary."""
     labels = check.exactly("labels", check.indices("labels", given), shape, jnp.int32, "x[..., 0]")
-    is_ignored = ignored is not None and labels == check.integer("ignore_label", ignored, -(2**31))
+    if ignored is not None:  # Labels beyond int32 saturate at its ends.
+        ignored = check.integer("ignore_label", ignored, 1 - 2**31, 2**31 - 2)
+    is_ignored = ignored is not None and labels == ignored
     return jnp.where(is_ignored, IGNORED, jnp.where(labels < 0, 2**31 - 1, labels))
 
 
-def _axes(axis_name: Any) -> tuple[Hashable, ...]:
+def _axes(axis_name: Any, inputs: Arrays) -> tuple[Hashable, ...]:
     axes = () if axis_name is None else axis_name if type(axis_name) is tuple else (axis_name,)
     try:
         jax.lax.axis_size(axes)
@@ -266,4 +275,12 @@ def _axes(axis_name: Any) -> tuple[Hashable, ...]:
         raise ValueError(
             f"axis_name must name axes of shard_map, pmap or vmap, got {axis_name!r}"
         ) from None
+    tracked = set(axes).difference(_untracked(axes))
+    if not tracked <= varying(inputs["weight"]) or tracked & varying(inputs["labels"]):
+        raise ValueError(f"axis_name must split the weight, and not the labels; got {axis_name!r}")
     return axes
+
+
+def _untracked(axes: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
+    """Those of pmap, vmap or `check_vma=False`, along which types do not say what varies."""
+    return tuple(axis for axis in axes if axis not in varying(jax.lax.axis_index(axis)))

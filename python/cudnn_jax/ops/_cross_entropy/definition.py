@@ -24,6 +24,7 @@ class Options:
     softcap: float | None = None
     is_transposed: bool = False
     """Whether the weight is `[V, D]`."""
+    scale: float = 1.0
 
 
 def forward(arrays: Arrays, options: Options) -> Arrays:
@@ -44,19 +45,27 @@ def backward(arrays: Arrays, options: Options) -> Arrays:
 
 
 def summed_forward(arrays: Arrays, options: Options) -> Arrays:
-    """What is summed over tokens stays wide."""
+    """What is summed over tokens stays wide, since only its scaled value need fit."""
     found, counts = forward(arrays, options), counts_of(arrays)
-    gradients = backward(arrays | found | {"d_lse": counts, "d_picked": -counts}, options)
-    early = {EARLY[primal(name)]: x if name == "d_x" else wide(x) for name, x in gradients.items()}
-    return early | {"out": total(found, counts)}
+    widened = {name: wide(x) for name, x in arrays.items() if name in EARLY}
+    gradients = backward(arrays | widened | found | {"d_lse": counts, "d_picked": -counts}, options)
+    gradients["d_x"] = gradients["d_x"].astype(arrays["x"].dtype)
+    return {EARLY[primal(name)]: x for name, x in gradients.items()} | {"out": total(found, counts)}
 
 
-def summed_backward(arrays: Arrays, _: Options, *__: Request) -> Arrays:
-    return {
-        cotangent(name): (wide(arrays[early]) * arrays["d_out"]).astype(arrays[name].dtype)
-        for name, early in EARLY.items()
-        if name in arrays
-    }
+def summed_backward(arrays: Arrays, options: Options, *_: Request) -> Arrays:
+    learnt = {name: arrays[name] for name in EARLY if name in arrays}
+    gradients = {name: wide(arrays[EARLY[name]]) * arrays["d_out"] for name in learnt}
+    # The residuals have cotangents if the backward function is itself differentiated.
+    if given := {n: arrays[cotangent(n)] for n in EARLY.values() if cotangent(n) in arrays}:
+
+        def residuals(learnt: Arrays) -> Arrays:
+            found = summed_forward(arrays | learnt, options)
+            return {name: found[name] for name in given}
+
+        (further,) = jax.vjp(residuals, learnt)[1](given)
+        gradients = {name: x + wide(further[name]) for name, x in gradients.items()}
+    return {cotangent(name): x.astype(learnt[name].dtype) for name, x in gradients.items()}
 
 
 def counts_of(arrays: Arrays) -> jax.Array:
@@ -86,7 +95,7 @@ def finite(lse: jax.Array) -> jax.Array:
 
 def _logits(arrays: Arrays, options: Options) -> jax.Array:
     x, formula = arrays["x"], "...d,vd->...v" if options.is_transposed else "...d,dv->...v"
-    logits = jnp.einsum(
+    logits = options.scale * jnp.einsum(
         formula,
         x,
         arrays["weight"],

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from cudnn_jax.ops._activation_kernels import value_and_slope
-from cudnn_jax.ops._sparse.kernels.softmax import HIDDEN, LN_2, LOG2_E, finite
+from cudnn_jax.ops._sparse.kernels.softmax import HIDDEN, LOG2_E, finite
 
 _BAND = tl.constexpr(16)
 
@@ -34,10 +34,9 @@ def statistics(x, weight, bias, labels, lse, picked, peaks, powers, P: tl.conste
         found = tl.sum(tl.where(tl.arange(0, T.columns)[None, :] == label[:, None], logits, 0.0), 1)
         tl.store(picked + rows, found, (label >= 0) & (label < T.columns))
         peak = tl.max(logits, 1)
-        shift = finite(peak) * LOG2_E
-        exponentials = tl.exp2(logits * LOG2_E - shift[:, None])
+        exponentials = _exp(logits - finite(peak)[:, None])
         at = (column // T.columns).to(tl.int64) * P.tokens + rows
-        tl.store(lse + at, (shift + tl.log2(tl.sum(exponentials, 1))) * LN_2, is_real)
+        tl.store(lse + at, finite(peak) + tl.log(tl.sum(exponentials, 1)), is_real)
         if powers is not None:
             tl.store(peaks + at, peak, is_real)
             _write(results, row, column, (exponentials * slope).to(results.dtype), False, T)
@@ -56,7 +55,7 @@ def logit_gradient(x, weight, bias, labels, lse, d_lse, d_picked, first, d_logit
         rows = row + tl.arange(0, T.rows)
         is_real = rows < P.tokens
         label = tl.load(labels + rows, is_real, -1)[:, None]
-        shift = finite(tl.load(lse + rows, is_real, 0.0))[:, None] * LOG2_E
+        shift = finite(tl.load(lse + rows, is_real, 0.0))[:, None]
         of_all = tl.load(d_lse + rows, is_real, 0.0)[:, None]
         of_label = tl.load(d_picked + rows, is_real, 0.0)[:, None]
         parts = _split(sums, T.parts)
@@ -64,7 +63,7 @@ def logit_gradient(x, weight, bias, labels, lse, d_lse, d_picked, first, d_logit
             left = column + part * T.part
             logits, slope = _logits(parts[part], bias, start + left, P)
             is_label = tl.arange(0, T.part)[None, :] == label - (start + left)
-            d = of_all * tl.exp2(logits * LOG2_E - shift) + tl.where(is_label, of_label, 0.0)
+            d = of_all * _exp(logits - shift) + tl.where(is_label, of_label, 0.0)
             results.store([row, left], (d * slope).to(results.dtype))
 
 
@@ -82,7 +81,7 @@ def normalize(factors, labels, d_label, d_logits, P: tl.constexpr, ROWS: tl.cons
 
 
 @triton.jit
-def x_gradient(d_logits, weight, first, d_x, P: tl.constexpr):
+def x_gradient(d_logits, weight, first, unit, d_x, P: tl.constexpr):
     T: tl.constexpr = P.tile
     lefts = _matrix(d_logits, P.tokens, P.strip, T.rows, T.depth)
     if P.is_transposed:
@@ -97,11 +96,11 @@ def x_gradient(d_logits, weight, first, d_x, P: tl.constexpr):
         if P.summed == "d_x" and T.prefetches:
             _prefetch(d_x, row, column, P.tokens, P.width, T)
         sums = _product(lefts, rights, row, column, start, count, False, not P.is_transposed, P)
-        _write(results, row, column, sums, P.summed == "d_x", T)
+        _write(results, row, column, _times(sums, unit, P), P.summed == "d_x", T)
 
 
 @triton.jit
-def weight_gradient(x, d_logits, first, d_weight, P: tl.constexpr):
+def weight_gradient(x, d_logits, first, unit, d_weight, P: tl.constexpr):
     T: tl.constexpr = P.tile
     start, count = _strip(first, P)
     if P.is_transposed:
@@ -120,7 +119,7 @@ def weight_gradient(x, d_logits, first, d_weight, P: tl.constexpr):
         if P.summed == "d_weight" and T.prefetches:
             _prefetch(d_weight, row, column, results.shape[0], results.shape[1], T)
         sums = _product(lefts, rights, row, column, 0, P.tokens, True, False, P)
-        _write(results, top + row, left + column, sums, P.summed == "d_weight", T)
+        _write(results, top + row, left + column, _times(sums, unit, P), P.summed == "d_weight", T)
 
 
 @triton.jit
@@ -131,6 +130,13 @@ def _prefetch(x, row, column, height, width, T: tl.constexpr):
     INSTRUCTION: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2;"
     operands = (x + rows * width + column).to(tl.int64), size
     tl.inline_asm_elementwise(INSTRUCTION, "=r,l,r", operands, tl.int32, False, 1)
+
+
+@triton.jit
+def _times(sums, unit, P: tl.constexpr):
+    if P.scale != 1:
+        sums *= P.scale
+    return sums if unit is None else sums * tl.load(unit)
 
 
 @triton.jit
@@ -203,7 +209,7 @@ def _product(
 def _logits(sums, bias, column, P: tl.constexpr):
     """With their slope under the softcap. They are -inf beyond the vocabulary."""
     columns = (column + tl.arange(0, sums.shape[1]))[None, :]
-    logits, slope = sums, 1.0
+    logits, slope = _times(sums, None, P), 1.0
     if bias is not None:
         logits += tl.load(bias + columns, columns < P.vocabulary, 0.0).to(tl.float32)
     if P.softcap is not None:
@@ -212,6 +218,12 @@ def _logits(sums, bias, column, P: tl.constexpr):
     if P.vocabulary % P.tile.columns:
         logits = tl.where(columns < P.vocabulary, logits, HIDDEN)
     return logits, slope
+
+
+@triton.jit
+def _exp(x):
+    """Of a difference. Scaling its two sides first would overflow under a large negative bias."""
+    return tl.exp2(x * LOG2_E)
 
 
 @triton.jit

@@ -41,6 +41,7 @@ class Problem:
     width: int
     vocabulary: int
     is_transposed: bool
+    scale: float
     softcap: float | None
     precision: str
     tile: Tile
@@ -76,6 +77,7 @@ def prepare(arrays: Arrays, options: Options, request: Request) -> tuple[Problem
         width,
         vocabulary,
         options.is_transposed,
+        options.scale,
         options.softcap,
         "ieee" if is_exact else "tf32",
         tile,

@@ -13,8 +13,9 @@ from cudnn_jax.ops._cross_entropy.definition import EARLY, Options
 from cudnn_jax.ops._cross_entropy.launches import Problem, launch, like, prepare, rounded_up
 
 _STRIP_ELEMENTS, _NARROWEST_STRIP = 2**27, 2048
-_LONGEST_RUN = 2048
+_LONGEST_RUN = 4096
 _ROWS_OF_A_PASS = 32
+_TOP_OF_FLOAT16 = 2**15
 
 
 def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
@@ -28,14 +29,17 @@ def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     problem, reads = prepare(arrays, options, request)
     widest = max(_STRIP_ELEMENTS // kernels.power_of_two(problem.tokens), _NARROWEST_STRIP)
     problem = dataclasses.replace(problem, strip=min(problem.strip, widest), summed="d_x")
-    reads |= {name: arrays[name].ravel() for name in ("lse", "d_lse", "d_picked")}
+    cotangents = {name: arrays[name].ravel() for name in ("d_lse", "d_picked")}
+    units = _units(reads, abs(cotangents["d_lse"]) + abs(cotangents["d_picked"]))
+    reads |= {name: x / units.get("unit", 1) for name, x in cotangents.items()}
+    reads["lse"] = arrays["lse"].ravel()
 
     def add_strip(sums: Arrays, first: jax.Array) -> tuple[Arrays, Arrays]:
         given = reads | {"first": first}
         given |= launch(
             "logit_gradient", given, _logits("d_logits", reads, problem), problem, request
         )
-        found = _gradients(given, sums, request.wanted, problem, request)
+        found = _gradients(given | units, sums, request.wanted, problem, request)
         return {name: found.pop(name) for name in sums}, found
 
     x = reads["x"]
@@ -58,6 +62,8 @@ def summed_forward(arrays: Arrays, options: Options, request: Request) -> Arrays
     length = rounded_up(kernels.blocks(whole.tokens, runs), whole.tile.rows)
     problem = dataclasses.replace(whole, tokens=length, summed="d_weight")
 
+    units = _units(reads, jnp.ones(1, jnp.float32))
+
     def in_runs(x: jax.Array) -> jax.Array:
         spare = [(0, runs * problem.tokens - whole.tokens)] + [(0, 0)] * (x.ndim - 1)
         return jnp.pad(x, spare).reshape(runs, problem.tokens, *x.shape[1:])
@@ -65,8 +71,9 @@ def summed_forward(arrays: Arrays, options: Options, request: Request) -> Arrays
     def add_run(sums: Arrays, run: tuple[Arrays, jax.Array]) -> tuple[Arrays, Arrays]:
         given, counts = reads | run[0], run[1]
         found = _statistics(given, problem, request, keeps_logits=True)
-        given["d_logits"] = _logit_gradient(found, given["labels"], counts, problem, request)
-        results = _gradients(given, sums, wanted, problem, request)
+        factors = counts / units.get("unit", 1)
+        given["d_logits"] = _logit_gradient(found, given["labels"], factors, problem, request)
+        results = _gradients(given | units, sums, wanted, problem, request)
         results["out"] = definition.total(found, counts)
         return {name: results.pop(name) for name in sums}, results
 
@@ -113,7 +120,7 @@ def _gradients(
     given: Arrays, earlier: Arrays, wanted: tuple[str, ...], problem: Problem, request: Request
 ) -> Arrays:
     """From `d_logits`. A gradient that has an `earlier` value is updated in place."""
-    shared = {name: given[name] for name in ("d_logits", "first") if name in given}
+    shared = {name: given[name] for name in ("d_logits", "first", "unit") if name in given}
     found: Arrays = {}
     for own, other in (("x", "weight"), ("weight", "x")):
         if (name := cotangent(own)) in wanted:
@@ -122,8 +129,16 @@ def _gradients(
             writes = {name: earlier.get(name, given[own])}
             found |= launch(f"{own}_gradient", reads, writes, problem, request)
     if "d_bias" in wanted:
-        found["d_bias"] = given["d_logits"].sum(0, jnp.float32)
+        found["d_bias"] = given["d_logits"].sum(0, jnp.float32) * given.get("unit", 1)
     return found
+
+
+def _units(reads: Arrays, bounds: jax.Array) -> Arrays:
+    """In float16, `d_logits` counts in a `unit` that puts its largest entry near the top."""
+    if reads["x"].dtype != jnp.float16:
+        return {}
+    largest = jnp.where(jnp.isfinite(bounds), bounds, 0).max(keepdims=True)
+    return {"unit": jnp.maximum(largest / _TOP_OF_FLOAT16, jnp.finfo(jnp.float32).tiny)}
 
 
 def _logits(name: str, reads: Arrays, problem: Problem) -> dict[str, jax.ShapeDtypeStruct]:
