@@ -67,7 +67,7 @@ def _call_with_state(call: list[Any]) -> Any:
     nnx: Any = sys.modules.get("flax.nnx")
 
     def is_a_node(x: Any) -> bool:
-        return isinstance(x, nnx.Pytree | nnx.Variable)
+        return bool(nnx) and isinstance(x, nnx.Pytree | nnx.Variable)
 
     leaves, structure = jax.tree.flatten(call if nnx else None, is_a_node)
     if not (nodes := {place: x for place, x in enumerate(leaves) if is_a_node(x)}):

@@ -8,7 +8,7 @@ import numpy as np
 
 from cudnn_jax._accelerate import diagonals
 from cudnn_jax._accelerate.axes import Axes, size_of
-from cudnn_jax._accelerate.scope import folded
+from cudnn_jax._accelerate.scope import POINTWISE, folded
 from cudnn_jax._accelerate.terms import Term
 
 _DEEPEST = 12
@@ -59,7 +59,7 @@ def read(term: Term, plane: tuple[Axes, Axes] | None = None, depth: int = 0) -> 
     if (value := term.scope.constant(term.atom)) is not None:
         return Mask((), value, value)
     mask = _as_a_band(term, plane) if plane else None
-    if mask is None and term.equation is not None and depth < _DEEPEST:
+    if mask is None and term.op in POINTWISE and depth < _DEEPEST:
         mask = _from_operands(term, plane, depth + 1)
     if mask is None and term.dtype == bool:
         mask = Mask((Condition(term),), np.True_, np.False_)
@@ -74,8 +74,6 @@ def read(term: Term, plane: tuple[Axes, Axes] | None = None, depth: int = 0) -> 
 
 
 def _from_operands(term: Term, plane: Any, depth: int) -> Mask | None:
-    if folded(term.equation, [np.ones((), x.aval.dtype) for x in term.equation.invars]) is None:
-        return None
     parts = []
     for operand in term.operands:
         if (part := read(operand, plane, depth)) is None:
@@ -84,7 +82,12 @@ def _from_operands(term: Term, plane: Any, depth: int) -> Mask | None:
     for masks in itertools.product(*parts):
         cases = itertools.product(*((m.inside, m.outside)[: 1 + bool(m.conditions)] for m in masks))
         inside, *others = (folded(term.equation, values) for values in cases)
-        if others and all(x == others[0] for x in others) and inside != others[0]:
+        if (
+            inside is not None
+            and others
+            and all(x == others[0] for x in others)
+            and inside != others[0]
+        ):
             return Mask(tuple(each for m in masks for each in m.conditions), inside, others[0])
     return None
 
