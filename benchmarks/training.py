@@ -65,8 +65,8 @@ ROWS = {
     "model/resnet": Row("ResNet-50, 128 images", models.ResNet50, _IMAGES, _USUAL),
 }
 ROWS |= {
-    name.replace("model", "accelerate"): dataclasses.replace(row, candidates=_WITH_ACCELERATED)
-    for name, row in ROWS.items()
+    f"accelerate/{name}": dataclasses.replace(ROWS[f"model/{name}"], candidates=_WITH_ACCELERATED)
+    for name in ("gpt2", "llama")
 }
 
 

@@ -295,8 +295,10 @@ def test_its_kernels_compile():
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("transpose_weight", [False, True])
-def test_over_four_billion_logits_in_little_memory(transpose_weight):
+@pytest.mark.parametrize(
+    ("transpose_weight", "reduction"), [(False, None), (True, None), (True, "sum")]
+)
+def test_over_four_billion_logits_in_little_memory(transpose_weight, reduction):
     tokens, width, vocabulary = 32768, 2048, 131072 + 8
     keys = jax.random.split(jax.random.key(0), 3)
     x = jax.random.normal(keys[0], (tokens, width), jnp.bfloat16)
@@ -306,11 +308,14 @@ def test_over_four_billion_logits_in_little_memory(transpose_weight):
 
     def both(implementation, x, weight, labels):
         options = {"transpose_weight": transpose_weight, "implementation": implementation}
-        out, pull_back = jax.vjp(lambda *a: forward(*a, labels, **options), x, weight)
-        return out, *pull_back(jnp.ones_like(out).at[:-4096].set(0))
+        options |= {"reduction": reduction, "ignore_label": -1}
+        out, pull_back = jax.vjp(
+            lambda *a: forward(*a, labels.at[:-4096].set(-1), **options), x, weight
+        )
+        return jnp.atleast_1d(out), *pull_back(jnp.ones_like(out))
 
     program = jax.jit(both, static_argnums=0).lower("triton", x, weight, labels).compile()
-    assert program.memory_analysis().temp_size_in_bytes < 2**30
+    assert program.memory_analysis().temp_size_in_bytes < (2.2 if reduction else 1) * 2**30
     out, d_x, d_weight = program(x, weight, labels)
     expected = jax.jit(both, static_argnums=0)("xla", x[-4096:], weight, labels[-4096:])
     for a, b in zip((out[-4096:], d_x[-4096:], d_weight), expected, strict=True):

@@ -211,6 +211,12 @@ def shared_bias_and_padding(q, k, v, bias, real):
     return mix(softmax(jnp.where(real[:, None, None], scores(q, k) + bias, -1e9)), v)
 
 
+@attention([*QKV, (N,)], "causal, bias")
+def alibi(q, k, v, slopes):
+    bias = wide(slopes)[None, :, None, None] * row(jnp.arange(T, dtype="f4"), 4) / 8
+    return mix(softmax(jnp.where(causal(), scores(q, k) + bias, -jnp.inf)), v)
+
+
 @attention(QKV, "bias")
 def constant_bias_and_a_second_shift(q, k, v):
     logits = scores(q, k) + jnp.zeros((1, 1, T, T), q.dtype)

@@ -42,9 +42,7 @@ def read(
         raise NearMiss("it has a mask or a bias inside its softcap")
     barriers, terms, blind = _divided(logits.stages, batch, heads, queries, keys)
     if zeroed:
-        if len(logits.stages) != 1 or not (
-            isinstance(only := logits.stages[0], Selection) and only.is_like(zeroed)
-        ):
+        if [isinstance(s, Selection) and s.is_like(zeroed) for s in logits.stages] != [True]:
             raise NearMiss("its weights change after the softmax, as under dropout")
         blind = blind and "zero"
     band, ids, flags = _sorted(barriers, batch, queries, keys)
@@ -83,18 +81,17 @@ def _divided(
     """
     masked = {stage: found for stage in stages if (found := _barrier(stage, (queries, keys)))}
     barriers, terms = list(masked.values()), [stage for stage in stages if stage not in masked]
-    if not terms and _shows_every_query_a_key(barriers, batch, queries, keys):
+    shows_a_key = _shows_every_query_a_key(barriers, batch, queries, keys)
+    if shows_a_key and not terms:
         return barriers, [], None
     penalties = {each.penalty for each in barriers}
-    added = [each for each in barriers if each.is_added]
-    blind: Blind = "nan" if penalties == {-math.inf} else "mean"
-    are_of_heads = all(among(each.term.axes, heads) for each in terms)
-    absorb = all(each <= _ABSORBING for each in penalties)
-    is_level = blind == "nan" or (
-        len(penalties) == 1 and (not added or (absorb and len(barriers) == 1))
+    are_infinite, absorb = penalties == {-math.inf}, all(x <= _ABSORBING for x in penalties)
+    are_selected = not any(each.is_added for each in barriers)
+    is_level = (
+        are_infinite or (len(penalties) == 1 and are_selected) or (len(barriers) == 1 and absorb)
     )
-    if is_level and (not terms or (absorb and barriers and are_of_heads)):
-        return barriers, terms, blind
+    if is_level and all(absorb and among(each.term.axes, heads) for each in terms):
+        return barriers, terms, "nan" if are_infinite and not shows_a_key else "mean"
     if any(not each.is_added and each.penalty > _ABSORBING for each in barriers):
         raise NearMiss("a mild mask meets a bias or another mask, and may not hide its keys")
     return [], list(stages), "peak"

@@ -93,16 +93,15 @@ def _log_totals(scores: Term, columns: Axes) -> list[Term]:
 def _tokens(logits: Logits, x: Term, columns: Axes) -> tuple[list[Axes], list[Axes], list[int]]:
     """The dimensions of the tokens in `x` and in the loss, and where the second begin."""
     if not logits.cut:
-        tokens: list[Axes] = [
-            run for dim in x.index if (run := without(dim, logits.product.reduced))
-        ]
+        width = logits.product.reduced
+        tokens: list[Axes] = [run for dim in x.index if (run := without(dim, width))]
         return tokens, tokens, [0] * len(tokens)
     params, (whole,) = logits.cut.equation.params, logits.cut.operands
     if {*(params["strides"] or ())} - {1} or without(columns, *whole.index):
         raise NearMiss("its logits are sliced with a stride, or along the vocabulary")
     dims = [dim for dim, run in enumerate(whole.index) if without(run, columns)]
-    parts = whole.index, logits.cut.core.index, params["start_indices"]
-    return tuple([part[dim] for dim in dims] for part in parts)  # type: ignore[return-value]
+    given, tokens = ([x.index[dim] for dim in dims] for x in (whole, logits.cut.core))
+    return given, tokens, [params["start_indices"][dim] for dim in dims]
 
 
 def _biases(logits: Logits, columns: Axes) -> list[Addend]:

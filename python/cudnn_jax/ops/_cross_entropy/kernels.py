@@ -22,9 +22,9 @@ def statistics(x, weight, bias, labels, lse, picked, peaks, powers, P: tl.conste
     T: tl.constexpr = P.tile
     xs, weights = _matrix(x, P.tokens, P.width, T.rows, T.depth), _weights(weight, P)
     if powers is not None:
-        results = _matrix(powers, P.tokens, P.strip, T.rows, T.part)
+        results = _matrix(powers, P.tokens, P.strip, T.rows, T.columns // 2)
     tiles = tl.cdiv(P.tokens, T.rows) * tl.cdiv(P.vocabulary, T.columns)
-    for tile in tl.range(tl.program_id(0), tiles, P.programs, num_stages=T.stages, flatten=T.flat):
+    for tile in range(tl.program_id(0), tiles, P.programs):
         row, column = _corner(tile, P.tokens, P.vocabulary, T)
         sums = _product(xs, weights, row, column, 0, P.width, False, P.is_transposed, P)
         logits, slope = _logits(sums, bias, column, P)
@@ -46,10 +46,10 @@ def statistics(x, weight, bias, labels, lse, picked, peaks, powers, P: tl.conste
 def logit_gradient(x, weight, bias, labels, lse, d_lse, d_picked, first, d_logits, P: tl.constexpr):
     T: tl.constexpr = P.tile
     xs, weights = _matrix(x, P.tokens, P.width, T.rows, T.depth), _weights(weight, P)
-    results = _matrix(d_logits, P.tokens, P.strip, T.rows, T.part)
+    results = _matrix(d_logits, P.tokens, P.strip, T.rows, T.columns // 2)
     start, count = _strip(first, P)
     tiles = tl.cdiv(P.tokens, T.rows) * tl.cdiv(count, T.columns)
-    for tile in tl.range(tl.program_id(0), tiles, P.programs, num_stages=T.stages, flatten=T.flat):
+    for tile in range(tl.program_id(0), tiles, P.programs):
         row, column = _corner(tile, P.tokens, count, T)
         sums = _product(xs, weights, row, start + column, 0, P.width, False, P.is_transposed, P)
         rows = row + tl.arange(0, T.rows)
@@ -58,11 +58,11 @@ def logit_gradient(x, weight, bias, labels, lse, d_lse, d_picked, first, d_logit
         shift = finite(tl.load(lse + rows, is_real, 0.0))[:, None]
         of_all = tl.load(d_lse + rows, is_real, 0.0)[:, None]
         of_label = tl.load(d_picked + rows, is_real, 0.0)[:, None]
-        parts = _split(sums, T.parts)
-        for part in tl.static_range(T.parts):
-            left = column + part * T.part
-            logits, slope = _logits(parts[part], bias, start + left, P)
-            is_label = tl.arange(0, T.part)[None, :] == label - (start + left)
+        halves = _halves(sums)
+        for half in tl.static_range(2):
+            left = column + half * (T.columns // 2)
+            logits, slope = _logits(halves[half], bias, start + left, P)
+            is_label = tl.arange(0, T.columns // 2)[None, :] == label - (start + left)
             d = of_all * _exp(logits - shift) + tl.where(is_label, of_label, 0.0)
             results.store([row, left], (d * slope).to(results.dtype))
 
@@ -88,13 +88,11 @@ def x_gradient(d_logits, weight, first, unit, d_x, P: tl.constexpr):
         rights = _matrix(weight, P.vocabulary, P.width, T.depth, T.columns)
     else:
         rights = _matrix(weight, P.width, P.padded_vocabulary, T.columns, T.depth)
-    results = _matrix(d_x, P.tokens, P.width, T.rows, T.part)
+    results = _matrix(d_x, P.tokens, P.width, T.rows, T.columns // 2)
     start, count = _strip(first, P)
     tiles = tl.cdiv(P.tokens, T.rows) * tl.cdiv(P.width, T.columns)
-    for tile in tl.range(tl.program_id(0), tiles, P.programs, num_stages=T.stages, flatten=T.flat):
+    for tile in range(tl.program_id(0), tiles, P.programs):
         row, column = _corner(tile, P.tokens, P.width, T)
-        if P.summed == "d_x" and T.prefetches:
-            _prefetch(d_x, row, column, P.tokens, P.width, T)
         sums = _product(lefts, rights, row, column, start, count, False, not P.is_transposed, P)
         _write(results, row, column, _times(sums, unit, P), P.summed == "d_x", T)
 
@@ -106,30 +104,18 @@ def weight_gradient(x, d_logits, first, unit, d_weight, P: tl.constexpr):
     if P.is_transposed:
         lefts = _matrix(d_logits, P.tokens, P.strip, T.depth, T.rows)
         rights = _matrix(x, P.tokens, P.width, T.depth, T.columns)
-        results = _matrix(d_weight, P.vocabulary, P.width, T.rows, T.part)
+        results = _matrix(d_weight, P.vocabulary, P.width, T.rows, T.columns // 2)
         top, left, height, width = start, 0, count, P.width
     else:
         lefts = _matrix(x, P.tokens, P.width, T.depth, T.rows)
         rights = _matrix(d_logits, P.tokens, P.strip, T.depth, T.columns)
-        results = _matrix(d_weight, P.width, P.padded_vocabulary, T.rows, T.part)
+        results = _matrix(d_weight, P.width, P.padded_vocabulary, T.rows, T.columns // 2)
         top, left, height, width = 0, start, P.width, count
     tiles = tl.cdiv(height, T.rows) * tl.cdiv(width, T.columns)
-    for tile in tl.range(tl.program_id(0), tiles, P.programs, num_stages=T.stages, flatten=T.flat):
+    for tile in range(tl.program_id(0), tiles, P.programs):
         row, column = _corner(tile, height, width, T)
-        if P.summed == "d_weight" and T.prefetches:
-            _prefetch(d_weight, row, column, results.shape[0], results.shape[1], T)
         sums = _product(lefts, rights, row, column, 0, P.tokens, True, False, P)
         _write(results, top + row, left + column, _times(sums, unit, P), P.summed == "d_weight", T)
-
-
-@triton.jit
-def _prefetch(x, row, column, height, width, T: tl.constexpr):
-    """Otherwise all programs would wait for their earlier sums at once, with idle tensor cores."""
-    rows = tl.minimum(row + tl.arange(0, T.rows), height - 1).to(tl.int64)
-    size = (tl.minimum(width - column, T.columns) * 4).to(tl.int32)
-    INSTRUCTION: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2;"
-    operands = (x + rows * width + column).to(tl.int64), size
-    tl.inline_asm_elementwise(INSTRUCTION, "=r,l,r", operands, tl.int32, False, 1)
 
 
 @triton.jit
@@ -142,13 +128,13 @@ def _times(sums, unit, P: tl.constexpr):
 @triton.jit
 def _write(results, row, column, x, ADDS: tl.constexpr, T: tl.constexpr):
     """In a launch an entry gets one atomic sum, so its bits are fixed."""
-    parts = _split(x, T.parts)
-    for part in tl.static_range(T.parts):
-        at = row, column + part * T.part
+    halves = _halves(x)
+    for half in tl.static_range(2):
+        at = row, column + half * (T.columns // 2)
         if ADDS:
-            results.atomic_add(at, parts[part])
+            results.atomic_add(at, halves[half])
         else:
-            results.store(at, parts[part].to(results.dtype))
+            results.store(at, halves[half].to(results.dtype))
 
 
 @triton.jit
@@ -227,10 +213,6 @@ def _exp(x):
 
 
 @triton.jit
-def _split(sums, PARTS: tl.constexpr):
-    """A part needs less shared memory on its way out."""
-    if PARTS == 1:
-        return (sums,)
-    else:
-        left, right = sums.reshape(sums.shape[0], 2, sums.shape[1] // 2).permute(0, 2, 1).split()
-        return _split(left, PARTS // 2) + _split(right, PARTS // 2)
+def _halves(x):
+    """A half needs less shared memory on its way out."""
+    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()

@@ -13,26 +13,10 @@ from cudnn_jax._primitive.precision import allows_tensor_cores
 from cudnn_jax._runtime import kernels
 from cudnn_jax._runtime.step import FLOATS, Unsupported
 from cudnn_jax.ops._cross_entropy.definition import Options
+from cudnn_jax.ops._grouped_gemm.problem import Tile
 from cudnn_jax.ops._hardware import has_hopper
 
 _ALIGNMENT = 8  # In elements, of the rows that a descriptor steps over.
-
-
-@dataclasses.dataclass(frozen=True)
-class Tile:
-    rows: int
-    columns: int
-    depth: int
-    stages: int
-    warps: int
-    parts: int
-    """In which it leaves, since each passes through shared memory."""
-    flat: bool = False
-    prefetches: bool = False
-
-    @property
-    def part(self) -> int:
-        return self.columns // self.parts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,10 +80,10 @@ def prepare(arrays: Arrays, options: Options, request: Request) -> tuple[Problem
 
 def _tile(itemsize: int, on_hopper: bool) -> Tile:
     if itemsize > 2:
-        return Tile(64, 128, 32, stages=2, warps=4, parts=2)
+        return Tile(64, 128, 32, stages=2, warps=4)
     if on_hopper:
-        return Tile(128, 256, 64, stages=3, warps=8, parts=2)
-    return Tile(128, 128, 32, stages=3, warps=4, parts=2)
+        return Tile(128, 256, 64, stages=3, warps=8)
+    return Tile(128, 128, 32, stages=3, warps=4)
 
 
 def launch(

@@ -12,8 +12,8 @@ from cudnn_jax.ops._cross_entropy import definition
 from cudnn_jax.ops._cross_entropy.definition import EARLY, Options
 from cudnn_jax.ops._cross_entropy.launches import Problem, launch, like, prepare, rounded_up
 
-_STRIP_ELEMENTS, _NARROWEST_STRIP = 2**27, 2048
-_LONGEST_RUN = 4096
+_STRIP_ELEMENTS, _NARROWEST_STRIP = 2**28, 2048
+_LONGEST_RUN = 4096  # Each run adds to all of the weight's gradient, so short ones are slow.
 _ROWS_OF_A_PASS = 32
 _TOP_OF_FLOAT16 = 2**15
 
@@ -36,9 +36,8 @@ def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
 
     def add_strip(sums: Arrays, first: jax.Array) -> tuple[Arrays, Arrays]:
         given = reads | {"first": first}
-        given |= launch(
-            "logit_gradient", given, _logits("d_logits", reads, problem), problem, request
-        )
+        writes = _logits("d_logits", reads, problem)
+        given |= launch("logit_gradient", given, writes, problem, request)
         found = _gradients(given | units, sums, request.wanted, problem, request)
         return {name: found.pop(name) for name in sums}, found
 
@@ -61,7 +60,6 @@ def summed_forward(arrays: Arrays, options: Options, request: Request) -> Arrays
     runs = kernels.blocks(whole.tokens, _LONGEST_RUN)
     length = rounded_up(kernels.blocks(whole.tokens, runs), whole.tile.rows)
     problem = dataclasses.replace(whole, tokens=length, summed="d_weight")
-
     units = _units(reads, jnp.ones(1, jnp.float32))
 
     def in_runs(x: jax.Array) -> jax.Array:
