@@ -294,6 +294,22 @@ def test_its_kernels_compile():
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("reduction", [None, "sum"])
+@pytest.mark.parametrize(
+    ("tokens", "width"), [(300, 8), (300, 64), (64, 72), (65, 72), (9000, 520)]
+)
+def test_every_option_fits_at_the_sizes_where_tiles_change(reduction, tokens, width):
+    inputs, labels = problem(0, (tokens,), width, 5003, "float16")
+    options = {"labels": labels, "softcap": 9.0, "scale": 0.5, "reduction": reduction}
+    found = [
+        with_gradients(functools.partial(ours, implementation=name, **options), inputs)
+        for name in ("triton", "triton", "xla")
+    ]
+    assert_same(found[0], found[1], 0)
+    assert_same(found[0], found[2], 2**-8)
+
+
 @pytest.mark.large
 @pytest.mark.parametrize(
     ("transpose_weight", "reduction"), [(False, None), (True, None), (True, "sum")]

@@ -55,7 +55,7 @@ def prepare(arrays: Arrays, options: Options, request: Request) -> tuple[Problem
     is_exact = not allows_tensor_cores(options.precision, x.dtype.name)
     if is_exact and x.dtype != jnp.float32:
         raise Unsupported("its products are on tensor cores, which this precision excludes")
-    tile = _tile(x.dtype.itemsize, has_hopper(request))
+    tile = _tile(x.dtype.itemsize, min(tokens, width), has_hopper(request))
     problem = Problem(
         tokens,
         width,
@@ -78,10 +78,11 @@ def prepare(arrays: Arrays, options: Options, request: Request) -> tuple[Problem
     return problem, reads | {name: arrays[name] for name in ("bias",) if name in arrays}
 
 
-def _tile(itemsize: int, on_hopper: bool) -> Tile:
+def _tile(itemsize: int, shortest_sum: int, on_hopper: bool) -> Tile:
     if itemsize > 2:
         return Tile(64, 128, 32, stages=2, warps=4)
-    if on_hopper:
+    # A sum of one step has no loop, so Triton would pipeline whole tiles, which do not fit.
+    if on_hopper and shortest_sum > 64:
         return Tile(128, 256, 64, stages=3, warps=8)
     return Tile(128, 128, 32, stages=3, warps=4)
 
