@@ -36,10 +36,10 @@ def into_destinations(
     P: tl.constexpr,
 ):
     """Gives `out`, or from `d_out` the `notes` and `d_scores`."""
-    head, channel, is_column = lists.columns(tl.program_id(0) // P.programs, P)
+    head, channel, is_column = lists.columns(tl.program_id(0) % P.parts, P)
     column = head * P.width + channel
     src_vector, dst_vector = _vectors(src_weight, dst_weight, column, is_column)
-    for tile in range(tl.program_id(0) % P.programs, P.tiles, P.programs):
+    for tile in range(tl.program_id(0) // P.parts, P.tiles, P.programs):
         job, node, begin, end, is_mine, _is_first = lists.jobs(offsets, ids, order, tile, P)
         is_stored = is_mine & is_column
         score = _dot(lists.row_of(dst, node, head, channel, is_stored, P.heads, P), dst_vector)
@@ -143,8 +143,8 @@ def out_of_sources(
 ):
     """Each program gives its share of the weights' gradients. With `d_dst_weights`, the first
     sources are also the destinations, and get their gradient."""
-    program = tl.program_id(0) % P.programs
-    head, channel, is_column = lists.columns(tl.program_id(0) // P.programs, P)
+    program = tl.program_id(0) // P.parts
+    head, channel, is_column = lists.columns(tl.program_id(0) % P.parts, P)
     column, is_head = head * P.width + channel, head < P.heads
     src_vector, dst_vector = _vectors(src_weight, dst_weight, column, is_column)
     zeros = tl.zeros([P.tile_heads, P.tile_nodes, 1, P.tile_width], tl.float32)

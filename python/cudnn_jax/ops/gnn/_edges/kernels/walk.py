@@ -36,12 +36,12 @@ def walk(
     spills,
     P: tl.constexpr,
 ):
-    part = tl.program_id(0) // P.programs
+    part = tl.program_id(0) % P.parts
     head, channel, is_column = lists.columns(part, P)
     is_head, column = head < P.heads, head * P.width + channel
     if vector is not None:
         against = tl.load(vector + column, is_column, 0.0).to(tl.float32)
-    for tile in range(tl.program_id(0) % P.programs, P.tiles, P.programs):
+    for tile in range(tl.program_id(0) // P.parts, P.tiles, P.programs):
         job, node, begin, end, is_mine, _is_first = lists.jobs(offsets, ids, order, tile, P)
         is_stored = is_mine & is_column
         if held is not None:
