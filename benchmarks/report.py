@@ -87,6 +87,10 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
   they get the same kernels and are level; the cause of this gap is not known.
 - **`grouped/qwen3-skewed`, against a dense product.** Padding each of its many small groups to 128
   rows adds 12% to the tiles. No grouped peer is faster.
+- **`loss/tokens`, forward + backward.** It computes the logits twice, which makes four products
+  for XLA's three.
+- **`loss/mean`, forward + backward.** It has three. Each run of tokens adds to the weight's
+  gradient in float32, which the tensor cores wait for. Optax's form is slower than ours.
 
 FP8 gains little over a whole step. Its rounding takes a tenth of Llama's kernel time, and
 with the scales it doubles the launches. Attention, the head and the optimizer do not change.
@@ -161,12 +165,15 @@ them with its sums, and stores no array of edges times features.
 These three families ran with `--xla_gpu_autotune_level=3`. The rows of 64k tokens in `nsa/`, those
 of `products` and `gnn/gat-arxiv-hub` have 3 rounds.
 
+The loss's peers round the logits to bfloat16. Plain JAX picks the label by a comparison, whose
+gradient XLA fuses, and Optax by a gather. These rows ran with `--xla_gpu_enable_triton_gemm=false`.
+
 A model's step has float32 weights, bfloat16 activations, AdamW, no dropout and no remat. Its loss
 and the norm of its gradient must be within 5% of stock Flax's. The candidates share one state, and
 take {model_rounds} turns each. Memory is what XLA reserves for the program. Each compile time is
-of a new process, in which XLA's timed choices are cached as ours are. These processes run side by
-side, one for every two cores. All candidates run with `--xla_gpu_enable_triton_gemm=false`, so
-cuBLAS does their products.
+of a new process, in which XLA's timed choices are cached as ours are; so is each time to trace.
+These processes run side by side, one for every two cores. All candidates run with
+`--xla_gpu_enable_triton_gemm=false`, so cuBLAS does their products.
 
 | Candidate | Is |
 | --- | --- |
