@@ -30,7 +30,8 @@ def candidates(
 ) -> Sequence[str]:
     if named := call.settings.implementation:
         return [named]
-    preferred = call.op.prefers(call.named(operands)) if call.op.prefers else ""
+    prefers = call.op.prefers
+    preferred = prefers(call.named(operands), call.options, call.settings) if prefers else ""
     return sorted(call.passes.implementations, key=(decision.implementation or preferred).__ne__)
 
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.config import Settings
+from cudnn_jax._runtime import kernels
 from cudnn_jax._runtime.step import Step
 
 T = TypeVar("T")
@@ -28,6 +29,17 @@ class Request:
     """The results that somebody reads. Any others may be left out."""
     settings: Settings
     op: "Op"
+
+    def run(
+        self,
+        function: str,
+        reads: Arrays,
+        writes: Mapping[str, Any],
+        grid: Sequence[int],
+        **options: Any,
+    ) -> Arrays:
+        """Launches a kernel that has one configuration. The arguments are `kernels.step`'s."""
+        return self.launch(kernels.step(function, reads, writes, grid, **options), reads)
 
     def wanting(self, *names: str) -> "Request":
         return dataclasses.replace(self, wanted=names)
@@ -76,8 +88,8 @@ class Op:
     seeds: frozenset[str] = frozenset()
     """Inputs from which a kernel draws numbers that depend on how it is launched. Both passes of
     such a call get the same implementation and the same shards, and vmap's lanes stay apart."""
-    prefers: Callable[[Mapping[str, Any]], str] | None = None
-    """Names the implementation to try first, given the types of a shard's inputs."""
+    prefers: Callable[[Mapping[str, Any], Any, Settings], str] | None = None
+    """Names the implementation to try first, given a shard's operand types and the options."""
     is_tuned: bool = False
     """Whether the definition is as good a candidate as any, so that a timing has to choose."""
     examples: Callable[[Arrays], Arrays] | None = None

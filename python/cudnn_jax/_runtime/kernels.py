@@ -8,7 +8,7 @@ import inspect
 import os
 import tempfile
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,7 @@ def step(
     *,
     warps: int = 4,
     aliases: Mapping[str, str] | None = None,
+    zeroed: Collection[str] = (),
     **constants: Hashable,
 ) -> Step:
     """A launch of "module:name". `reads` and `writes` hold anything with a shape and a dtype."""
@@ -59,7 +60,7 @@ def step(
     if any(size > largest for size, largest in zip(grid, _LARGEST_GRID, strict=False)):
         raise Unsupported(f"its grid of {x} x {y} x {z} is too large for one launch")
     kernel = Kernel(function, constants, (x, y, z), warps)
-    return Step(operands, results, kernel=kernel, aliases=aliases or {})
+    return Step(operands, results, zeroed=frozenset(zeroed), kernel=kernel, aliases=aliases or {})
 
 
 def one_of(steps: Iterable[Step]) -> Step:
@@ -70,6 +71,10 @@ def one_of(steps: Iterable[Step]) -> Step:
 
 def blocks(size: int, block: int) -> int:
     return -(-size // block)
+
+
+def round_up(size: int, unit: int) -> int:
+    return blocks(size, unit) * unit
 
 
 def power_of_two(size: int) -> int:

@@ -3,6 +3,7 @@
 import jax
 
 from cudnn_jax._primitive import ffi
+from cudnn_jax._primitive.config import Settings
 from cudnn_jax._primitive.declaration import Request
 from cudnn_jax._primitive.precision import Frozen, allows_tensor_cores
 from cudnn_jax._runtime import native
@@ -11,10 +12,13 @@ from cudnn_jax._runtime.step import FLOATS, Unsupported
 _HOPPER = 90
 
 
-def has_hopper(request: Request) -> bool:
+def has_hopper(settings: Settings) -> bool:
     """Emulation runs the general kernels, since Gluon has no interpreter."""
-    device = None if request.settings.emulate else ffi.planning_device()
-    return device is not None and native.compute_capability(device) == _HOPPER
+    device = None if settings.emulate else ffi.planning_device()
+    try:
+        return device is not None and native.compute_capability(device) == _HOPPER
+    except Unsupported:  # A library is missing, which the first launch will say.
+        return False
 
 
 def require_tensor_cores(x: jax.Array, precision: Frozen) -> None:

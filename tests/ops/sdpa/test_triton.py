@@ -14,7 +14,7 @@ import pytest
 import cudnn_jax
 from cudnn_jax import ops
 from cudnn_jax._runtime.kernels import compiled
-from cudnn_jax.ops._sdpa.triton import passes
+from cudnn_jax.ops._sdpa.triton import launches
 from tests.support import machine, own_kernels
 from tests.support.attention import Case, assert_matches, cotangents_for, ours
 from tests.support.attention_cases import (
@@ -97,7 +97,7 @@ def test_positions_at_the_ends_of_their_range():
 @pytest.mark.parametrize("number", [1, 2])
 def test_tiles_for_less_shared_memory(number):
     case = long(bias="ts", is_causal=True, key_heads=1, batch=1, queries=140, keys=140)
-    with own_kernels.configuration(number), mock.patch.object(passes, "_ENOUGH_PROGRAMS", 1):
+    with own_kernels.configuration(number), mock.patch.object(launches, "_ENOUGH_PROGRAMS", 1):
         assert_matches(case.inputs(), case.options(), implementation="triton")
 
 

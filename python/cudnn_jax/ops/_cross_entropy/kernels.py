@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from cudnn_jax.ops._activation_kernels import value_and_slope
-from cudnn_jax.ops._sparse.kernels.softmax import HIDDEN, LOG2_E, finite
+from cudnn_jax.ops._softmax_kernels import HIDDEN, LOG2_E, finite
 
 _BAND = tl.constexpr(16)
 

@@ -55,7 +55,7 @@ def prepare(arrays: Arrays, options: Options, request: Request) -> tuple[Problem
     is_exact = not allows_tensor_cores(options.precision, x.dtype.name)
     if is_exact and x.dtype != jnp.float32:
         raise Unsupported("its products are on tensor cores, which this precision excludes")
-    tile = _tile(x.dtype.itemsize, min(tokens, width), has_hopper(request))
+    tile = _tile(x.dtype.itemsize, min(tokens, width), has_hopper(request.settings))
     problem = Problem(
         tokens,
         width,

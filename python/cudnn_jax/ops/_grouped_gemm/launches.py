@@ -78,7 +78,7 @@ class Launches:
                 itemsize,
                 is_gated=bool(gating),
                 is_plain=not (has_blocks or is_precise or is_converted or itemsize > 2),
-                has_hopper=has_hopper(self.request),
+                has_hopper=has_hopper(self.request.settings),
             )
         problem = self._problem(
             Schedule(rows, self._groups, experts, columns, tile),
@@ -105,7 +105,7 @@ class Launches:
         elif a is None:
             tile = tilings.BIAS_GRADIENT
         else:
-            tile = tilings.weight_gradient(a.itemsize, has_hopper=has_hopper(self.request))
+            tile = tilings.weight_gradient(a.itemsize, has_hopper=has_hopper(self.request.settings))
         schedule = Schedule(rows, self._groups, experts, columns, tile, weight_rows=depth)
         problem = self._problem(schedule, depth, is_fp8=False)
         return self._launch("weight_gradient", reads, writes, problem, on_hopper)["out"]
@@ -120,7 +120,7 @@ class Launches:
             {x.dtype.name for x in copied} in ({"bfloat16"}, {"float16"})
             and all(x.shape[-1] % _COPY_ALIGNMENT == 0 for x in copied)
             and not any(name.endswith("scale") for name in reads)
-            and has_hopper(self.request)
+            and has_hopper(self.request.settings)
         )
 
     def _problem(self, schedule: Schedule, depth: int, is_fp8: bool, **others: Any) -> Problem:

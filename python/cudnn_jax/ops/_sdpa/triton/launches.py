@@ -20,6 +20,7 @@ from cudnn_jax.ops._sdpa.triton.problem import (
     SMALLEST_TILE,
     Layout,
     Problem,
+    Route,
     Score,
     Tiling,
     Tokens,
@@ -27,6 +28,7 @@ from cudnn_jax.ops._sdpa.triton.problem import (
 )
 
 _ALIGNMENT_BYTES = 16
+_ENOUGH_PROGRAMS = 4 * kernels.PROCESSORS
 _SECTION_BYTES = 2**24  # Of the streamed arrays of heads that run together. They should stay in L2.
 _EXACT = (jax.lax.Precision.HIGHEST, jax.lax.DotAlgorithmPreset.F32_F32_F32)
 
@@ -51,7 +53,7 @@ class Launches:
         score = translation.translate(arrays, options, self.learnt, "d_out" in arrays)
         if self.terms:
             self.reads["terms"] = translation.pack(self.terms)
-        self.problem = _problem(self.reads, options, precision, score)
+        self.problem = _problem(self.reads, options, precision, score, sight.band(arrays, options))
         self.kinds = sight.kinds(arrays, seen, options, self.problem)
 
     def transposed(self, *names: str) -> Arrays:
@@ -70,22 +72,37 @@ class Launches:
         **others: Any,
     ) -> Arrays:
         """Launches a kernel whose programs each hold a tile of `side`."""
-        problem, heads = self.problem, self.problem.queries.heads
-        reads = reads | sight.plan(self.kinds, side, self.request)
-        layout = Layout.of(reads["plan"].shape, problem.batch, heads) if "plan" in reads else None
-        held, streamed = (problem.queries, problem.keys)[:: 1 if side == "query" else -1]
-        streamed_bytes = 2 * streamed.length * streamed.size * self.reads["query"].dtype.itemsize
-        together = _SECTION_BYTES * (problem.group if side == "query" else 1) // streamed_bytes
-        columns = problem.batch * heads // members
-        section = math.gcd(columns, kernels.power_of_two(together + 1) // 2 or 1)
+        plan, route = self.route(side)
 
         def step(tiling: Tiling) -> Step:
-            tiling = dataclasses.replace(tiling, section=section, members=members)
-            programs = columns * kernels.blocks(held.length, tiling.held)
-            return self.step(kernel, reads, writes, programs, tiling, PLAN=layout, **others)
+            tiling = self.scheduled(dataclasses.replace(tiling, members=members), route)
+            return self.step(kernel, reads | plan, writes, tiling.jobs, tiling, R=route, **others)
 
         steps = map(step, self.tilings(kernel, side))
-        return self.request.launch(kernels.one_of(steps), reads)
+        return self.request.launch(kernels.one_of(steps), reads | plan)
+
+    def route(self, side: positions.Side) -> tuple[Arrays, Route]:
+        """For programs that hold tiles of `side`, with its plan if it has one."""
+        problem, plan = self.problem, sight.plan(self.kinds, side, self.request)
+        order = 1 if side == "query" else -1
+        held, streamed = (problem.queries, problem.keys)[::order]
+        held_block, block = (problem.query_block, problem.key_block)[::order]
+        behind, ahead = (problem.keys_before, problem.keys_after)[::order]
+        layout = (
+            Layout.of(plan["plan"].shape, problem.batch, problem.queries.heads) if plan else None
+        )
+        return plan, Route(
+            side == "query", held, streamed, held_block, block, layout, behind, ahead
+        )
+
+    def scheduled(self, tiling: Tiling, route: Route) -> Tiling:
+        problem, streamed = self.problem, route.streamed
+        streamed_bytes = 2 * streamed.length * streamed.size * self.reads["query"].dtype.itemsize
+        together = _SECTION_BYTES * (problem.group if route.holds_queries else 1) // streamed_bytes
+        columns = problem.batch * problem.queries.heads // tiling.members
+        section = math.gcd(columns, kernels.power_of_two(together + 1) // 2 or 1)
+        jobs = columns * kernels.blocks(route.held.length, tiling.held)
+        return dataclasses.replace(tiling, section=section, jobs=jobs)
 
     def tilings(self, kernel: str, side: positions.Side) -> list[Tiling]:
         problem, itemsize = self.problem, self.reads["query"].dtype.itemsize
@@ -105,6 +122,12 @@ class Launches:
             T=tiling,
             **others,
         )
+
+
+def parts_of(members: int, programs: int) -> int:
+    """Into how many equal parts a sum is split, so that they fill the GPU."""
+    enough = range(kernels.blocks(_ENOUGH_PROGRAMS, programs), members)
+    return next((each for each in enough if members % each == 0), members)
 
 
 def _precision(dtype: str, options: Options) -> str:
@@ -136,7 +159,13 @@ def _with_tokens_last(x: jax.Array) -> jax.Array:
     return jnp.pad(x, padding).transpose(0, 2, 3, 1)
 
 
-def _problem(reads: Arrays, options: Options, precision: str, score: Score | None) -> Problem:
+def _problem(
+    reads: Arrays,
+    options: Options,
+    precision: str,
+    score: Score | None,
+    band: tuple[int | None, int | None] | None,
+) -> Problem:
     def tokens(x: jax.Array) -> Tokens:
         _, length, heads, size = x.shape
         if size > tilings.WIDEST_HEAD:
@@ -172,4 +201,5 @@ def _problem(reads: Arrays, options: Options, precision: str, score: Score | Non
         hiding_limit(reads.get("bias", reads["query"]).dtype),
         hiding_limit(jnp.float32),
         score,
+        *(band or (None, None)),
     )

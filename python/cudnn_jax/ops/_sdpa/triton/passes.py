@@ -13,13 +13,13 @@ from cudnn_jax._runtime import kernels
 from cudnn_jax._runtime.step import Step
 from cudnn_jax.ops._sdpa import dropout, fp8, sinks
 from cudnn_jax.ops._sdpa.options import Options
-from cudnn_jax.ops._sdpa.triton import translation
-from cudnn_jax.ops._sdpa.triton.launches import Launches
+from cudnn_jax.ops._sdpa.triton import hopper, translation
+from cudnn_jax.ops._sdpa.triton.launches import Launches, parts_of
 from cudnn_jax.ops._sdpa.triton.problem import Tiling
 
 _DRAW = 2  # The definition's is 0, and cuDNN's are odd.
-_ENOUGH_PROGRAMS = 4 * kernels.PROCESSORS
 _TERM_COPY_WORDS = 2**22
+_TOKEN_GRADIENTS = frozenset({"d_query", "d_key", "d_value"})
 
 
 def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
@@ -32,7 +32,7 @@ def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
 
 def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     if fp8.is_fp8(arrays["query"]):
-        request = request.wanting(*request.wanted, "d_query", "d_key", "d_value")
+        request = request.wanting(*request.wanted, *sorted(_TOKEN_GRADIENTS))
     attend = functools.partial(_backward, options=options, request=request)
     with_sinks = functools.partial(sinks.backward, attend, options=options)
     return fp8.backward(with_sinks, arrays, jnp.bfloat16)
@@ -48,7 +48,10 @@ def _forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     reads = launches.reads | launches.transposed("value")
     if "transposed_value" in reads:
         del reads["value"]
-    results = launches.attend("forward", "query", reads, writes) if writes else {}
+    if "out" in writes and hopper.serves(arrays, options, request.settings):
+        results = hopper.forward(launches, writes)
+    else:
+        results = launches.attend("forward", "query", reads, writes) if writes else {}
     if "out" in results:
         results["out"] = results["out"][..., : arrays["value"].shape[3]]
     if "peaks" in results:
@@ -62,14 +65,17 @@ def _backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     arrays, wanted = dropout.checked(arrays, jnp.uint32(_DRAW)), set(request.wanted)
     launches = Launches(arrays, options, request)
     reads = launches.reads | {"d_out": launches.prepared["d_out"]}
-    gradients = _query_gradient(launches, arrays, wanted)
+    on_hopper = wanted >= _TOKEN_GRADIENTS and hopper.serves(arrays, options, request.settings)
+    gradients = _query_gradient(launches, arrays, wanted - {"d_query"} if on_hopper else wanted)
     if "row_sums" in gradients:
         reads["row_sums"] = gradients.pop("row_sums")
-    if wanted & {"d_key", "d_value"}:
+    if on_hopper:
+        gradients |= hopper.backward(launches, reads, arrays["lse"])
+    elif wanted & {"d_key", "d_value"}:
         gradients |= _key_gradients(launches, reads, wanted)
     if "d_bias" in wanted:
         gradients["d_bias"] = _bias_gradient(launches, reads)
-    for name in sorted(gradients.keys() & {"d_query", "d_key", "d_value"}):
+    for name in sorted(gradients.keys() & _TOKEN_GRADIENTS):
         gradients[name] = gradients[name][..., : arrays[primal(name)].shape[3]]
     return {name: x.astype(arrays[primal(name)].dtype) for name, x in gradients.items()}
 
@@ -83,19 +89,18 @@ def _query_gradient(launches: Launches, arrays: Arrays, wanted: set[str]) -> Arr
         reads |= launches.transposed("key")
         writes["d_query"] = reads["query"]
     if wanted & {"d_key", "d_value", "d_bias"}:
-        shape = problem.batch, problem.queries.heads, 2, problem.queries.length
+        shape = problem.batch, problem.queries.heads, 2, problem.queries.aligned_length
         writes["row_sums"] = jax.ShapeDtypeStruct(shape, jnp.float32)
-    copies, aliases = 1, {}
+    copies = 1
     if launches.learnt:  # With a copy each, programs seldom wait for each other's additions.
         assert problem.score is not None
         programs = math.prod(arrays["query"].shape[:3]) // problem.query_block
         copies = max(min(_TERM_COPY_WORDS // problem.score.words, programs), 1)
-        writes["d_terms"] = reads["zeros"] = jnp.zeros((copies, problem.score.words), jnp.float32)
-        aliases["d_terms"] = "zeros"
+        writes["d_terms"] = jax.ShapeDtypeStruct((copies, problem.score.words), jnp.float32)
     if not writes:
         return {}
     results = launches.attend(
-        "query_gradient", "query", reads, writes, aliases=aliases, COPIES=copies
+        "query_gradient", "query", reads, writes, zeroed=writes.keys() & {"d_terms"}, COPIES=copies
     )
     if launches.learnt:
         d_terms = translation.unpack(results.pop("d_terms").sum(0), launches.terms)
@@ -106,7 +111,7 @@ def _query_gradient(launches: Launches, arrays: Arrays, wanted: set[str]) -> Arr
 def _key_gradients(launches: Launches, reads: Arrays, wanted: set[str]) -> Arrays:
     problem = launches.problem
     blocks = kernels.blocks(problem.keys.length, problem.key_block)
-    parts = _parts(problem.group, problem.batch * problem.keys.heads * blocks)
+    parts = parts_of(problem.group, problem.batch * problem.keys.heads * blocks)
 
     def in_parts(x: jax.Array) -> Any:
         shape = (*x.shape[:3], parts, x.shape[3])
@@ -129,7 +134,7 @@ def _bias_gradient(launches: Launches, reads: Arrays) -> jax.Array:
 
     def step(tiling: Tiling) -> Step:
         tiles = tuple(map(kernels.blocks, lengths, (tiling.held, tiling.streamed)))
-        parts = _parts(sharers, planes * math.prod(tiles))
+        parts = parts_of(sharers, planes * math.prod(tiles))
         sizes = [tiles[axis - 2] if axis in summed else bias.shape[axis] for axis in (2, 3)]
         dtype = bias.dtype if parts == 1 and not summed else jnp.float32
         writes = {"d_bias": jax.ShapeDtypeStruct((*bias.shape[:2], parts, *sizes), dtype)}
@@ -141,9 +146,3 @@ def _bias_gradient(launches: Launches, reads: Arrays) -> jax.Array:
     steps = map(step, launches.tilings("bias_gradient", "query"))
     d_bias = launches.request.launch(kernels.one_of(steps), reads)["d_bias"]
     return d_bias.sum([2, *(axis + 1 for axis in summed)]).reshape(bias.shape)
-
-
-def _parts(members: int, programs: int) -> int:
-    """Into how many equal parts a sum is split, so that they fill the GPU."""
-    enough = range(kernels.blocks(_ENOUGH_PROGRAMS, programs), members)
-    return next((each for each in enough if members % each == 0), members)

@@ -4,9 +4,11 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from cudnn_jax._runtime import kernels
 from cudnn_jax.ops._lines.registers import Line
 
 SMALLEST_TILE, LARGEST_TILE = 16, 128
+WARPGROUP_ROWS, HOPPER_WIDTH = 64, 128
 MASK_BITS = 32
 """A mask reaches the kernels as words, each with a bit for this many keys."""
 EMPTY, PARTIAL, FULL = range(3)
@@ -14,8 +16,8 @@ EMPTY, PARTIAL, FULL = range(3)
 
 
 def aligned(length: int) -> int:
-    """Of the rows of a transposed copy, which a tensor descriptor has to step over."""
-    return length + -length % SMALLEST_TILE
+    """Of rows of tokens, which a tensor descriptor has to step over."""
+    return kernels.round_up(length, SMALLEST_TILE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +101,14 @@ class Problem:
     hiding_bias: float
     hiding_score: float
     score: Score | None
+    keys_before: int | None
+    keys_after: int | None
+    """Of a band that is all that hides keys. It needs neither intervals nor a plan."""
+
+    @property
+    def warpgroup_tiles(self) -> int:
+        """That the queries' blocks hold."""
+        return kernels.round_up(self.queries.length, LARGEST_TILE) // WARPGROUP_ROWS
 
     @property
     def group(self) -> int:
@@ -139,6 +149,21 @@ class Problem:
 
 
 @dataclasses.dataclass(frozen=True)
+class Route:
+    """Which tiles of one side's tokens pass a program that holds a tile of the other's."""
+
+    holds_queries: bool
+    held: Tokens
+    streamed: Tokens
+    held_block: int
+    streamed_block: int
+    plan: Layout | None
+    behind: int | None
+    ahead: int | None
+    """With no plan, a held token meets those that are this far from its own index."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Tiling:
     """A program holds a tile of one side's tokens, and streams the other side's past it."""
 
@@ -152,3 +177,5 @@ class Tiling:
     """Heads that start together, so that their longest programs come before their shortest."""
     members: int = 1
     """Heads or sequences whose gradients one program adds up."""
+    jobs: int = 0
+    """The held tiles of all heads."""

@@ -1,6 +1,8 @@
 """Which keys each query sees: as the kernels' operands, and as plans of the blocks to visit."""
 
 import functools
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,26 @@ from cudnn_jax.ops._sdpa.positions import POSITION_LIMIT, Side, keep
 from cudnn_jax.ops._sdpa.triton.problem import EMPTY, FULL, MASK_BITS, PARTIAL, Problem
 
 _WIDEST_CHUNK = 1024
+_HIDING = positions.PADDING | {
+    "mask",
+    "starts",
+    "block_indices",
+    "query_positions",
+    "key_positions",
+}
+
+
+def band(arrays: Mapping[str, Any], options: Options) -> tuple[int | None, int | None] | None:
+    """How far back and ahead of its index a query sees, if nothing else hides a key."""
+    if arrays.keys() & _HIDING:
+        return None
+    queries, keys = (arrays[side].shape[1] for side in ("query", "key"))
+    shift = keys - queries if options.bottom_right else 0
+    before, after = options.band
+    return (
+        None if before is None or before - shift >= queries - 1 else max(before - shift, -keys),
+        None if after is None or after + shift >= keys - 1 else max(after + shift, -queries),
+    )
 
 
 def operands(arrays: Arrays, options: Options) -> Arrays:
@@ -34,7 +56,8 @@ def operands(arrays: Arrays, options: Options) -> Arrays:
         found["query_positions"] = jnp.broadcast_to(query, arrays["query"].shape[:2])
 
     before, after = options.keys_before, options.keys_after
-    if any(x is not None for x in (before, after, real_queries, real_keys)):
+    hides_keys = any(x is not None for x in (before, after, real_queries, real_keys))
+    if hides_keys and band(arrays, options) is None:
         start = jnp.zeros_like(query) if before is None else jnp.maximum(query - before, 0)
         last = jnp.full_like(query, POSITION_LIMIT) if after is None else query + after
         stop = jnp.minimum(last, POSITION_LIMIT) + 1
@@ -81,7 +104,7 @@ def plan(kinds: jax.Array | None, side: Side, request: Request) -> Arrays:
     if side == "key":
         rows, columns = columns, rows
     chunk = min(kernels.power_of_two(columns), _WIDEST_CHUNK)
-    step = kernels.step(
+    return request.run(
         "cudnn_jax.ops._sdpa.triton.kernels.tiles:list_blocks",
         {"kinds": kinds},
         {"plan": jax.ShapeDtypeStruct((batch, heads, rows, columns + 1), jnp.int32)},
@@ -92,7 +115,6 @@ def plan(kinds: jax.Array | None, side: Side, request: Request) -> Arrays:
         IS_TRANSPOSED=side == "key",
         CHUNK=chunk,
     )
-    return request.launch(step, {"kinds": kinds})
 
 
 def _of_intervals(seen: Arrays, problem: Problem) -> jax.Array:

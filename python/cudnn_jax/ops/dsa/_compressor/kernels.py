@@ -7,7 +7,7 @@ negative for an entry with no block.
 import triton
 import triton.language as tl
 
-from cudnn_jax.ops._sparse.kernels.softmax import HIDDEN, LOG2_E, finite
+from cudnn_jax.ops._softmax_kernels import HIDDEN, LOG2_E, finite
 
 
 @triton.jit

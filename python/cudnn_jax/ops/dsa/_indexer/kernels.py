@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from cudnn_jax.ops._rounding_kernels import as_factor
+from cudnn_jax.ops._softmax_kernels import HIDDEN
 from cudnn_jax.ops._sparse.kernels import tiles
-from cudnn_jax.ops._sparse.kernels.softmax import HIDDEN
 
 
 @triton.jit

@@ -84,7 +84,7 @@ def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
         and value_width in (128, 256, 512)
         and query.shape[3] - value_width in (0, 64)
     )
-    name = "hopper:attend" if suits_hopper and has_hopper(request) else "general:attend"
+    name = "hopper:attend" if suits_hopper and has_hopper(request.settings) else "general:attend"
     problem = _problem(name, arrays, options, value_width)
     if value_width > WIDEST_VALUE or problem.rest > WIDEST_REST:
         raise Unsupported(

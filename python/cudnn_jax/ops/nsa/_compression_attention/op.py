@@ -17,7 +17,7 @@ def _on_triton(arrays: Arrays, options: definition.Options, request: Request) ->
     return run(definition.with_intervals(arrays, options), options.sdpa, request)
 
 
-def _prefers(arrays: Mapping[str, Any]) -> str:
+def _prefers(arrays: Mapping[str, Any], *_: Any) -> str:
     key, value = arrays["key"], arrays["value"]
     if is_symbolic([key, value]) or key.dtype.itemsize != 2:
         return "triton"

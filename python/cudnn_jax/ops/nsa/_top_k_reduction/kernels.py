@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from cudnn_jax.ops._sparse.kernels.softmax import LOG2_E
+from cudnn_jax.ops._softmax_kernels import LOG2_E
 from cudnn_jax.ops.nsa import _group_kernels as groups
 
 _ALWAYS, _NONE = tl.constexpr(float("inf")), tl.constexpr(2**31 - 1)

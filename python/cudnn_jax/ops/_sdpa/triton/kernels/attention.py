@@ -16,15 +16,14 @@ def forward(
     query, key, value, transposed_value, out, lse, peaks, plan,
     starts, stops, query_segments, key_segments, query_positions, key_positions,
     mask, bias, terms, seeds,
-    P: tl.constexpr, T: tl.constexpr, PLAN: tl.constexpr,
+    P: tl.constexpr, T: tl.constexpr, R: tl.constexpr,
 ):  # fmt: skip
-    batch, head, first = tiles.place(P.queries.length, P.queries.heads, T, LAST_FIRST=True)
+    batch, head, first = tiles.place(tl.program_id(0), P.queries.heads, R, T)
     given = logits.Given(
         batch, head, starts, stops, query_segments, key_segments, query_positions, key_positions,
         mask, bias, terms, seeds,
     )  # fmt: skip
-    block = first // P.query_block
-    steps, row = tiles.route(plan, batch, head, block, PLAN, P.keys.length, P.key_block, T)
+    steps, route = tiles.route(plan, batch, head, first, R, T)
     i = first + tl.arange(0, T.held)
     interval = logits.first_interval(given, i[:, None], P)
     q = tiles.read(query, batch, head, first, P.queries, T.held)
@@ -39,16 +38,13 @@ def forward(
     mixed = tl.zeros([T.held, P.values.width], tl.float32)
     if steps > 0:
         for step in tl.range(steps, num_stages=T.stages):
-            first_key, is_partial = tiles.stop(row, step, PLAN, P.key_block, T)
+            first_key, is_partial = tiles.stop(route, step, R, T)
             j = first_key + tl.arange(0, T.streamed)[None, :]
             products = tiles.pair(q, tiles.take(keys, head // P.group, first_key, P.keys, T), P)
             x, _ = logits.from_products(
                 products, given, i[:, None], j, first_key, interval, is_partial, P
             )
-            higher = tl.maximum(peak, tl.max(x, 1) * P.inner)
-            shift = tl.where(higher == -_INFINITY, 0.0, higher)
-            weights, decay = logits.weigh(x, shift[:, None], P), tl.exp2((peak - shift) * P.outer)
-            peak, total = higher, total * decay + tl.sum(weights, 1)
+            weights, decay, peak, total = logits.fold(x, peak, total, P)
             if transposed_value is None:
                 v = tiles.take(values, head // P.group, first_key, P.values, T)
             else:
@@ -56,16 +52,9 @@ def forward(
             weights = logits.dropped(weights, given, i[:, None], j, P)
             mixed = tiles.mix(weights, v, mixed * decay[:, None], P)
 
-    is_blind = total == 0
     if out is not None:
-        mixed = tl.where(is_blind[:, None], 0.0, mixed * (1 / total)[:, None])
-        tiles.write(out, mixed, batch, head, first, P.outs)
-    at = _in_lse(batch, head, i, P)
-    if lse is not None:
-        tl.store(lse + at, peak * P.shift_unit + tl.log(total), i < P.queries.length)
-    if peaks is not None:
-        peak = tl.where(total == total, peak * P.shift_unit, total)
-        tl.store(peaks + at, peak, i < P.queries.length)
+        tiles.write(out, logits.normalized(mixed, total), batch, head, first, P.outs)
+    logits.write_statistics(lse, peaks, peak, total, batch, head, i, P)
 
 
 @triton.jit
@@ -73,18 +62,17 @@ def query_gradient(
     query, key, transposed_key, value, out, lse, d_out, d_lse, d_query, d_terms, row_sums, plan,
     starts, stops, query_segments, key_segments, query_positions, key_positions,
     mask, bias, terms, seeds,
-    P: tl.constexpr, T: tl.constexpr, PLAN: tl.constexpr, COPIES: tl.constexpr,
+    P: tl.constexpr, T: tl.constexpr, R: tl.constexpr, COPIES: tl.constexpr,
 ):  # fmt: skip
     """Also writes the `row_sums` that the other gradients read, and adds to `d_terms`."""
-    batch, head, first = tiles.place(P.queries.length, P.queries.heads, T, LAST_FIRST=True)
+    batch, head, first = tiles.place(tl.program_id(0), P.queries.heads, R, T)
     given = logits.Given(
         batch, head, starts, stops, query_segments, key_segments, query_positions, key_positions,
         mask, bias, terms, seeds,
     )  # fmt: skip
-    block = first // P.query_block
-    steps, row = tiles.route(plan, batch, head, block, PLAN, P.keys.length, P.key_block, T)
+    steps, route = tiles.route(plan, batch, head, first, R, T)
     i = first + tl.arange(0, T.held)
-    at, is_real = _in_lse(batch, head, i, P), i < P.queries.length
+    at, is_real = logits.in_lse(batch, head, i, P), i < P.queries.length
     shift = tl.load(lse + at, is_real, -_INFINITY) * (1 / P.shift_unit)
     interval = logits.first_interval(given, i[:, None], P)
     q = tiles.read(query, batch, head, first, P.queries, T.held)
@@ -99,7 +87,7 @@ def query_gradient(
     if row_sums is not None:
         sums = _in_row_sums(row_sums, batch, head, i, P)
         tl.store(sums, shift, is_real)
-        tl.store(sums + P.queries.length, baseline, is_real)
+        tl.store(sums + P.queries.aligned_length, baseline, is_real)
 
     if d_query is not None or d_terms is not None:
         keys, values = tiles.stream(key, batch, P.keys, T), tiles.stream(value, batch, P.values, T)
@@ -108,7 +96,7 @@ def query_gradient(
         d_q = tl.zeros([T.held, P.queries.width], tl.float32)
         if steps > 0:
             for step in tl.range(steps, num_stages=T.stages):
-                first_key, is_partial = tiles.stop(row, step, PLAN, P.key_block, T)
+                first_key, is_partial = tiles.stop(route, step, R, T)
                 j = first_key + tl.arange(0, T.streamed)[None, :]
                 k = tiles.take(keys, head // P.group, first_key, P.keys, T)
                 v = tiles.take(values, head // P.group, first_key, P.values, T)
@@ -135,12 +123,10 @@ def key_gradients(
     query, transposed_query, key, value, d_out, transposed_d_out, row_sums, d_key, d_value, plan,
     starts, stops, query_segments, key_segments, query_positions, key_positions,
     mask, bias, terms, seeds,
-    P: tl.constexpr, T: tl.constexpr, PLAN: tl.constexpr,
+    P: tl.constexpr, T: tl.constexpr, R: tl.constexpr,
 ):  # fmt: skip
     """Its tiles have the keys as rows. Each key head has a result for every `T.members` heads."""
-    batch, part, first = tiles.place(
-        P.keys.length, P.queries.heads // T.members, T, LAST_FIRST=False
-    )
+    batch, part, first = tiles.place(tl.program_id(0), P.queries.heads // T.members, R, T)
     PARTS: tl.constexpr = P.group // T.members
     j = first + tl.arange(0, T.held)[:, None]
     k = tiles.read(key, batch, part // PARTS, first, P.keys, T.held)
@@ -161,11 +147,10 @@ def key_gradients(
             batch, head, starts, stops, query_segments, key_segments,
             query_positions, key_positions, mask, bias, terms, seeds,
         )  # fmt: skip
-        block = first // P.key_block
-        steps, row = tiles.route(plan, batch, head, block, PLAN, P.queries.length, P.query_block, T)
+        steps, route = tiles.route(plan, batch, head, first, R, T)
         if steps > 0:
             for step in tl.range(steps, num_stages=T.stages):
-                first_query, is_partial = tiles.stop(row, step, PLAN, P.query_block, T)
+                first_query, is_partial = tiles.stop(route, step, R, T)
                 i = first_query + tl.arange(0, T.streamed)
                 shift, baseline = _read_row_sums(row_sums, batch, head, i, P)
                 q = tiles.take(queries, head, first_query, P.queries, T)
@@ -245,21 +230,20 @@ def bias_gradient(
 
 
 @triton.jit
-def _in_lse(batch, head, i, P: tl.constexpr):
-    return (batch.to(tl.int64) * P.queries.length + i) * P.queries.heads + head
-
-
-@triton.jit
 def _in_row_sums(row_sums, batch, head, i, P: tl.constexpr):
-    """It is `[batch, heads, 2, queries]`: the log-sum-exp as a shift, and the baseline."""
-    return row_sums + (batch.to(tl.int64) * P.queries.heads + head) * (2 * P.queries.length) + i
+    """It is `[batch, heads, 2, aligned length]`: the log-sum-exp as a shift, and the baseline."""
+    return (
+        row_sums
+        + (batch.to(tl.int64) * P.queries.heads + head) * (2 * P.queries.aligned_length)
+        + i
+    )
 
 
 @triton.jit
 def _read_row_sums(row_sums, batch, head, i, P: tl.constexpr):
     at = _in_row_sums(row_sums, batch, head, i, P)
     if P.queries.length % P.query_block == 0:
-        return tl.load(at), tl.load(at + P.queries.length)
+        return tl.load(at), tl.load(at + P.queries.aligned_length)
     else:
         is_real = i < P.queries.length
-        return tl.load(at, is_real, _INFINITY), tl.load(at + P.queries.length, is_real, 0.0)
+        return tl.load(at, is_real, _INFINITY), tl.load(at + P.queries.aligned_length, is_real, 0.0)

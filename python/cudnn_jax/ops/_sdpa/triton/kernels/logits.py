@@ -12,8 +12,8 @@ import triton.language as tl
 from cudnn_jax.ops._lines.kernels import evaluate
 from cudnn_jax.ops._sdpa.triton import problem
 from cudnn_jax.ops._sdpa.triton.kernels import scores, tiles
+from cudnn_jax.ops._softmax_kernels import HIDDEN, finite
 
-_HIDDEN = tl.constexpr(float("-inf"))
 _MASK_BITS = tl.constexpr(problem.MASK_BITS)
 
 
@@ -57,17 +57,45 @@ def from_products(products, given, i, j, first_key, interval, is_partial, P: tl.
         is_hidden = logits <= P.hiding_score
     if given.bias is not None:
         bias = _bias(given, i, j, P).to(tl.float32)
-        logits = tl.where(bias <= P.hiding_bias, _HIDDEN, logits + bias)
+        logits = tl.where(bias <= P.hiding_bias, HIDDEN, logits + bias)
     if P.score is not None and P.score.hides:
-        logits = tl.where(is_hidden, _HIDDEN, logits)
+        logits = tl.where(is_hidden, HIDDEN, logits)
     if is_partial:
-        logits = tl.where(_is_visible(given, i, j, first_key, interval, P), logits, _HIDDEN)
+        logits = tl.where(_is_visible(given, i, j, first_key, interval, P), logits, HIDDEN)
     return logits, registers
 
 
 @triton.jit
 def weigh(logits, shift, P: tl.constexpr):
     return tl.exp2((logits * P.inner - shift) * P.outer)
+
+
+@triton.jit
+def fold(logits, peak, total, P: tl.constexpr):
+    """A tile's weights, the factor of the earlier sums, and the rows' new peak and total."""
+    higher = tl.maximum(peak, tl.max(logits, 1) * P.inner)
+    weights = weigh(logits, finite(higher)[:, None], P)
+    decay = tl.exp2((peak - finite(higher)) * P.outer)
+    return weights, decay, higher, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def normalized(mixed, total):
+    return tl.where((total == 0)[:, None], 0.0, mixed * (1 / total)[:, None])
+
+
+@triton.jit
+def write_statistics(lse, peaks, peak, total, batch, head, i, P: tl.constexpr):
+    at, is_real = in_lse(batch, head, i, P), i < P.queries.length
+    if lse is not None:
+        tl.store(lse + at, peak * P.shift_unit + tl.log(total), is_real)
+    if peaks is not None:
+        tl.store(peaks + at, tl.where(total == total, peak * P.shift_unit, total), is_real)
+
+
+@triton.jit
+def in_lse(batch, head, i, P: tl.constexpr):
+    return (batch.to(tl.int64) * P.queries.length + i) * P.queries.heads + head
 
 
 @triton.jit
@@ -106,7 +134,11 @@ def dropped(weights, given, i, j, P: tl.constexpr):
 def _is_visible(given, i, j, first_key, interval, P: tl.constexpr):
     visible = j < P.keys.length
     if P.keys.length % P.key_block == 0:
-        visible = tl.full(j.shape, True, tl.int1)
+        visible = j == j  # True, in a layout that Gluon can tell.
+    if P.keys_before is not None:
+        visible &= j >= i - P.keys_before
+    if P.keys_after is not None:
+        visible &= j <= i + P.keys_after
     if given.starts is not None:
         position = _position(given.key_positions, given, j, P.keys.length)
         start, stop = _interval(given, i, 0, P) if interval is None else interval

@@ -35,43 +35,50 @@ def list_blocks(
 
 
 @triton.jit
-def place(LENGTH: tl.constexpr, HEADS: tl.constexpr, T: tl.constexpr, LAST_FIRST: tl.constexpr):
-    """This program's sequence, head and first token."""
-    TILES: tl.constexpr = (LENGTH + T.held - 1) // T.held
-    program = tl.program_id(0)
-    tile = program // T.section % TILES
-    head = program // (T.section * TILES) * T.section + program % T.section
-    return head // HEADS, head % HEADS, (TILES - 1 - tile if LAST_FIRST else tile) * T.held
+def place(job, HEADS: tl.constexpr, R: tl.constexpr, T: tl.constexpr):
+    """A job's sequence, head and first token. Under a causal mask the longest come first."""
+    TILES: tl.constexpr = (R.held.length + T.held - 1) // T.held
+    tile = job // T.section % TILES
+    head = job // (T.section * TILES) * T.section + job % T.section
+    return head // HEADS, head % HEADS, (TILES - 1 - tile if R.holds_queries else tile) * T.held
 
 
 @triton.jit
-def route(
-    plan,
-    batch,
-    head,
-    block,
-    PLAN: tl.constexpr,
-    LENGTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    T: tl.constexpr,
-):
-    """The number of tiles that a program streams, and its row of the plan."""
-    if plan is None:
-        return (LENGTH + T.streamed - 1) // T.streamed, 0
+def route(plan, batch, head, first, R: tl.constexpr, T: tl.constexpr):
+    """The number of tiles that a job streams, and what `stop` needs to find them."""
+    if plan is not None:
+        row = of_head(plan, batch, head, R.plan)
+        row += (first // R.held_block).to(tl.int64) * R.plan.row_stride
+        return tl.load(row) * (R.streamed_block // T.streamed), row + 1
     else:
-        row = of_head(plan, batch, head, PLAN) + block.to(tl.int64) * PLAN.row_stride
-        return tl.load(row) * (BLOCK // T.streamed), row + 1
+        start, end = 0, R.streamed.length
+        if R.behind is not None:
+            start = tl.maximum(first - R.behind, 0) // T.streamed
+        if R.ahead is not None:
+            end = tl.minimum(tl.maximum(first + T.held + R.ahead, 0), end)
+        return tl.maximum((end + T.streamed - 1) // T.streamed - start, 0), (start, first)
 
 
 @triton.jit
-def stop(row, step, PLAN: tl.constexpr, BLOCK: tl.constexpr, T: tl.constexpr):
+def stop(route, step, R: tl.constexpr, T: tl.constexpr):
     """The first token of a streamed tile, and whether some of its logits may be hidden."""
-    if PLAN is None:
+    if R.plan is not None:
+        PARTS: tl.constexpr = R.streamed_block // T.streamed
+        entry = tl.load(route + step // PARTS)
+        return (entry >> 1) * R.streamed_block + step % PARTS * T.streamed, (entry & 1) != 0
+    elif R.behind is None and R.ahead is None:
         return step * T.streamed, True
     else:
-        PARTS: tl.constexpr = BLOCK // T.streamed
-        entry = tl.load(row + step // PARTS)
-        return (entry >> 1) * BLOCK + step % PARTS * T.streamed, (entry & 1) != 0
+        token, first = (route[0] + step) * T.streamed, route[1]
+        if R.holds_queries:
+            is_partial = token + T.streamed > R.streamed.length
+        else:
+            is_partial = first + T.held > R.held.length
+        if R.behind is not None:
+            is_partial |= token < first + T.held - 1 - R.behind
+        if R.ahead is not None:
+            is_partial |= token + T.streamed - 1 > first + R.ahead
+        return token, is_partial
 
 
 @triton.jit

@@ -6,8 +6,8 @@ The scale is applied last, so that float16 underflows later.
 import triton
 import triton.language as tl
 
+from cudnn_jax.ops._softmax_kernels import LOG2_E, finite
 from cudnn_jax.ops._sparse.kernels import tiles
-from cudnn_jax.ops._sparse.kernels.softmax import LOG2_E, finite
 from cudnn_jax.ops.dsa._sparse_attention.kernels import lists
 
 

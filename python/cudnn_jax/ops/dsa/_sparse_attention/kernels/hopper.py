@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from cudnn_jax.ops._sparse.kernels.softmax import HIDDEN, LN_2, LOG2_E, finite
+from cudnn_jax.ops._softmax_kernels import HIDDEN, LN_2, LOG2_E, finite
 from cudnn_jax.ops.dsa._sparse_attention.kernels import lists
 
 _SIDE, _STAGES, _COPYING_WARPS = gl.constexpr(64), gl.constexpr(2), gl.constexpr(4)

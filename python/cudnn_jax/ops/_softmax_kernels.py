@@ -1,4 +1,4 @@
-"""A softmax whose logits are in units of log(2)."""
+"""Inside a kernel: parts of a softmax."""
 
 import triton
 import triton.language as tl
@@ -14,7 +14,7 @@ def finite(peak):
 
 @triton.jit
 def advance(logits, peak, total):
-    """By a tile of keys: their weights, the factor of the earlier sums, the peak and the total."""
+    """For logits in units of log(2): their weights, the earlier sums' factor, peak and total."""
     higher = tl.maximum(peak, tl.max(logits, 1))
     weights = tl.exp2(logits - finite(higher)[:, None])
     decay = tl.exp2(peak - finite(higher))

@@ -1,0 +1,190 @@
+"""Hopper's own kernels. Gluon has no interpreter, so with no GPU they are only compiled."""
+
+import functools
+import itertools
+import random
+import subprocess
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import cudnn_jax
+from cudnn_jax import ops
+from cudnn_jax._runtime import kernels, native
+from cudnn_jax.ops._sdpa.triton import hopper, launches
+from tests.support import machine
+from tests.support.attention import Case, assert_matches, cotangents_for, ours
+from tests.support.attention_cases import SCATTERED
+from tests.support.compare import assert_same, normal, wide
+
+pytestmark = pytest.mark.usefixtures("kernels")
+on_hopper = pytest.mark.skipif(
+    not machine.HAS_GPU or native.compute_capability(0) != 90, reason="needs a Hopper GPU"
+)
+wide_heads = functools.partial(Case, queries=300, keys=300, head_dim=128)
+RESIDENT = ["resident_forward", "resident_backward"]
+
+
+def random_case(seed):
+    draw = random.Random(seed)
+    heads, key_heads = draw.choice([(1, 1), (3, 3), (4, 2), (6, 1)])
+    return Case(
+        batch=draw.randint(1, 3),
+        queries=draw.choice([128, 512, draw.randint(65, 700)]),
+        keys=draw.choice([128, 512, draw.randint(65, 700)]),
+        heads=heads,
+        key_heads=key_heads,
+        head_dim=draw.choice([128, 128, 96, 70]),
+        value_dim=draw.choice([128, 128, 80]),
+        dtype=draw.choice(["bfloat16", "float16"]),
+        is_causal=draw.random() < 0.5,
+        bottom_right=draw.random() < 0.4,
+        window=draw.choice([None, None, (draw.randint(0, 300), draw.randint(0, 300))]),
+    )
+
+
+CASES = [
+    wide_heads(is_causal=True, key_heads=1, through_lse=True, max_logit=True),
+    wide_heads(queries=700, is_causal=True, bottom_right=True),
+    wide_heads(keys=700, is_causal=True, sinks="n"),
+    wide_heads(window=(200, -70), scale=-0.1),
+    wide_heads(query_lengths=(300, 0), key_lengths=(129, 300), key_heads=2),
+    wide_heads(segments=SCATTERED, is_causal=True),
+    wide_heads(positions="permuted", window=(100, 10)),
+    wide_heads(mask="nts", key_heads=1),
+    wide_heads(mask="bs", keys=289),
+    *map(random_case, range(20)),
+]
+
+
+@pytest.fixture
+def at_any_size(monkeypatch):
+    """With so few programs that each takes several jobs, of all the heads in a group."""
+    monkeypatch.setattr(hopper, "_SHORTEST", 65)
+    monkeypatch.setattr(hopper, "_FEWEST_TOKENS", 1)
+    monkeypatch.setattr(kernels, "PROCESSORS", 2)
+    monkeypatch.setattr(launches, "_ENOUGH_PROGRAMS", 8)
+    if not machine.HAS_GPU:
+        monkeypatch.setattr(hopper, "has_hopper", lambda _: True)
+    jax.clear_caches()
+
+
+def resident_steps(function, *arguments):
+    steps = (s for choice in cudnn_jax.explain(function, *arguments) for s in choice.steps)
+    return {
+        s.kernel.function.rpartition(":")[2]: s
+        for s in steps
+        if s.kernel and "resident" in s.kernel.function
+    }
+
+
+def both_passes(case, implementation="triton"):
+    return lambda x: ours(x, case.options(), cotangents_for(x), case.through_lse, implementation)
+
+
+@on_hopper
+@pytest.mark.usefixtures("at_any_size")
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_matches_float32(case):
+    inputs, checks = case.inputs(), {"through_lse": case.through_lse, "implementation": "triton"}
+    assert_matches(case.with_nan_padding(inputs), case.options(), oracle_inputs=inputs, **checks)
+    assert list(resident_steps(both_passes(case), inputs)) == RESIDENT
+
+
+@on_hopper
+@pytest.mark.usefixtures("at_any_size")
+def test_logits_near_minus_100():
+    inputs, size = wide_heads(batch=1, heads=1, keys=200).inputs(), (100 / 128**0.5) ** 0.5
+    inputs |= {"query": inputs["query"] / 8 - size, "key": inputs["key"] / 8 + size}
+    assert -110 < assert_matches(inputs, {}, implementation="triton")["lse"].mean() < -85
+
+
+@on_hopper
+@pytest.mark.usefixtures("at_any_size")
+def test_nan_stays_in_its_sequence_and_head():
+    case = wide_heads(is_causal=True, head_dim=96)
+    inputs = case.inputs()
+    inputs["key"] = inputs["key"].at[1, 0, 2, 0].set(jnp.nan)
+    for name, x in jax.jit(both_passes(case))(inputs).items():
+        spoilt = np.isnan(wide(x)).reshape(*x.shape[:3], -1).any((1, 3))
+        assert np.argwhere(spoilt).tolist() == [[1, 2]], name
+
+
+@on_hopper
+@pytest.mark.parametrize(("key_heads", "window"), [(16, None), (2, (700, 0))])
+def test_every_run_of_a_large_call_agrees_with_cudnn(key_heads, window):
+    """A race would show in some runs only. The queries' gradient alone has no fixed bits."""
+    case = Case(4, 2100, 2100, 16, key_heads, 128, is_causal=True, window=window)
+    inputs, run = case.inputs(), jax.jit(both_passes(case, None))
+    assert list(resident_steps(run, inputs)) == RESIDENT
+    first = run(inputs)
+    assert_same(first, jax.jit(both_passes(case, "cudnn"))(inputs))
+
+    @jax.jit
+    def differs(again):
+        gaps = {name: abs(again[name] - x).max() / abs(x).max() for name, x in first.items()}
+        return ~(gaps.pop("query") < 2**-7) | (sum(gaps.values()) != 0)
+
+    assert not any(differs(run(inputs)) for _ in range(200))
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "expected"),
+    [
+        ({}, {}, RESIDENT),
+        ({}, {"reproducible": True}, RESIDENT[:1]),
+        ({"query_seq_lengths": np.array([5])}, {}, []),
+        ({"softcap": 5.0}, {}, []),
+    ],
+)
+def test_large_plain_calls_choose_them(monkeypatch, changes, settings, expected):
+    if machine.HAS_GPU and native.compute_capability(0) != 90:
+        pytest.skip("needs a Hopper GPU, or none")
+    monkeypatch.setattr(hopper, "has_hopper", lambda _: True)
+    attend = functools.partial(ops.sdpa_forward_jax, is_causal=True, **changes)
+    q = jax.ShapeDtypeStruct((1, 1024, 32, 128), jnp.bfloat16)
+    with cudnn_jax.config(**settings):
+        assert list(resident_steps(lambda q: jax.vjp(attend, q, q, q)[1](q), q)) == expected
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("at_any_size")
+@pytest.mark.parametrize("case", machine.first(CASES[:1] + CASES[4:9], 2), ids=str)
+def test_they_compile_and_their_products_overlap(case):
+    from triton import knobs
+
+    steps = resident_steps(both_passes(case), case.inputs())
+    assert list(steps) == RESIDENT
+    for step in steps.values():
+        compiled = kernels.compiled(step, 90).kernel.compiled
+        assert compiled["shared_bytes"] <= 227 * 1024
+        with tempfile.NamedTemporaryFile() as cubin:
+            cubin.write(bytes.fromhex(compiled["binary"]))
+            cubin.flush()
+            code = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", cubin.name])
+        assert 2 * code.count(b"WARPGROUP.DEPBAR") < code.count(b"HGMMA")
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(40, 70), (70, 40)])
+def test_a_band_at_its_extremes_equals_its_mask(queries, keys):
+    """The general kernels find their tiles as Hopper's do."""
+    q, k = normal(0, (1, queries, 1, 16)), normal(1, (1, keys, 1, 16))
+    reaches = [3 - queries, 3 - keys, -17, 0, 15, queries - 2, keys - 2, 2**30 - 1]
+    windows = [
+        (before, after)
+        for before, after in itertools.product(reaches, repeat=2)
+        if before + after > 0 and before > 2 - queries and after > 2 - keys
+    ]
+    for window in random.Random(queries).sample(windows, 12 if machine.HAS_GPU else 3):
+
+        def run(window=window, **options):
+            attend = functools.partial(
+                ops.sdpa_forward_jax, local_window_size=window, causal_alignment="bottom_right"
+            )
+            out, pull_back = jax.vjp(functools.partial(attend, **options), q, k, k)
+            return out, pull_back(q)
+
+        assert_same(run(implementation="triton"), run(implementation="xla"))
