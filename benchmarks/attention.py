@@ -25,7 +25,7 @@ def _flash_attention_3(
 
 def candidates_with(**options: Any) -> dict[str, Function]:
     functions: dict[str, Function] = {
-        OURS: functools.partial(ops.sdpa_forward_jax, implementation="cudnn"),
+        OURS: ops.sdpa_forward_jax,
         "jax.nn default": jax.nn.dot_product_attention,
         "jax.nn cudnn": functools.partial(jax.nn.dot_product_attention, implementation="cudnn"),
         "FlashAttention-3": _flash_attention_3,
@@ -55,6 +55,12 @@ def row(
     )
 
 
+def _beside_cudnn(row: Row) -> Row:
+    """For a row in which our own kernels come first."""
+    on_cudnn = functools.partial(row.candidates[OURS], implementation="cudnn")
+    return dataclasses.replace(row, baselines={"cudnn": on_cudnn})
+
+
 def _chain() -> Row:
     shape = (1, 128, 4, 64)
 
@@ -66,7 +72,11 @@ def _chain() -> Row:
     candidates = {name: functools.partial(chained, f) for name, f in candidates_with().items()}
     description = f"{list(shape)}, {CHAIN_LINKS} calls in a row, each followed by a multiply"
     flops = CHAIN_LINKS * 4 * math.prod(shape) * shape[1]
-    return Row("sdpa/chain", description, (shape,) * 3, candidates, flops, None)
+    on_triton = functools.partial(ops.sdpa_forward_jax, implementation="triton")
+    baselines: dict[str, Function] = {"triton": functools.partial(chained, on_triton)}
+    return Row(
+        "sdpa/chain", description, (shape,) * 3, candidates, flops, None, baselines=baselines
+    )
 
 
 def rows() -> list[Row]:
@@ -74,9 +84,12 @@ def rows() -> list[Row]:
     causal: dict[str, Any] = {"is_causal": True, "visible": 0.5}
     lengths = np.random.default_rng(0).integers(256, 513, 32, np.int32)
     return [
-        row("sdpa/causal", "causal", llm, **causal),
-        row("sdpa/full", "not causal", llm),
-        row("sdpa/grouped", "causal, 8 key heads", (2, 8192, 32, 128), key_heads=8, **causal),
+        _beside_cudnn(row("sdpa/causal", "causal", llm, **causal)),
+        _beside_cudnn(row("sdpa/full", "not causal", llm)),
+        _beside_cudnn(
+            row("sdpa/grouped", "causal, 8 key heads", (2, 8192, 32, 128), key_heads=8, **causal)
+        ),
+        _beside_cudnn(row("sdpa/causal-64", "causal", (32, 1024, 16, 64), **causal)),
         row("sdpa/encoder", "not causal", (32, 1024, 16, 64)),
         dataclasses.replace(
             row(
@@ -98,7 +111,9 @@ def rows() -> list[Row]:
             key_value_seq_lengths=lengths,
             visible=float(np.mean(np.square(lengths / 512))),
         ),
-        row("sdpa/bias", "bias [1, N, T, S]", (16, 1024, 16, 64), bias=(1, 16, 1024, 1024)),
+        _beside_cudnn(
+            row("sdpa/bias", "bias [1, N, T, S]", (16, 1024, 16, 64), bias=(1, 16, 1024, 1024))
+        ),
         row("sdpa/decode", "4096 keys, 8 key heads", (64, 1, 32, 128), keys=4096, key_heads=8),
         row(
             "sdpa/decode-long",

@@ -17,7 +17,7 @@ SHAPE = BATCH, LENGTH, HEADS, _ = (4, 4096, 32, 128)
 DOCUMENT = 512
 PLAIN_JAX = "plain JAX"
 
-attend = functools.partial(ops.sdpa_forward_jax, implementation="cudnn")
+attend = ops.sdpa_forward_jax
 
 
 def ignoring_constants(function: Function) -> Function:
@@ -27,7 +27,7 @@ def ignoring_constants(function: Function) -> Function:
 def _causal(name: str, description: str, constants: Any = (), **options: Any) -> Row:
     """No peer has these options, so the plain definition checks them."""
     row = attention.row(name, f"causal, {description}", SHAPE, visible=0.5)
-    ours = functools.partial(attend, is_causal=True, **options)
+    ours: Function = functools.partial(attend, is_causal=True, **options)
     return dataclasses.replace(
         row,
         candidates={OURS: ours, PLAIN_JAX: functools.partial(ours, implementation="xla")},

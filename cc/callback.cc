@@ -3,6 +3,10 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <atomic>
+#include <mutex>
+#include <shared_mutex>
+
 #include "xla/ffi/api/ffi.h"
 
 namespace cudnn_jax {
@@ -11,7 +15,10 @@ namespace {
 namespace ffi = xla::ffi;
 namespace nb = nanobind;
 
-nb::handle callback;  // Leaked, since a program may run while the interpreter shuts down.
+// Leaked, since a program may run while the interpreter shuts down.
+nb::handle callback;
+auto& calls = *new std::shared_mutex;
+std::atomic<bool> is_stopped = false;
 
 ffi::Error Call(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view request) {
   std::vector<uintptr_t> addresses;
@@ -21,6 +28,8 @@ ffi::Error Call(ffi::RemainingArgs operands, ffi::RemainingRets results, std::st
   for (size_t i = 0; i < operands.size(); ++i) add(operands.get<ffi::AnyBuffer>(i)->untyped_data());
   for (size_t i = 0; i < results.size(); ++i)
     add((*results.get<ffi::AnyBuffer>(i))->untyped_data());
+  std::shared_lock lock(calls);
+  if (is_stopped) return ffi::Error::Internal("cudnn-jax: Python is exiting");
   nb::gil_scoped_acquire gil;
   try {
     callback(request, addresses);
@@ -39,6 +48,11 @@ XLA_FFI_DEFINE_HANDLER(
 XLA_FFI_Handler* HandlerCalling(nb::callable function) {
   callback = function.release();
   return kCall;
+}
+
+void StopCalling() {
+  is_stopped = true;
+  std::unique_lock after_the_last(calls);
 }
 
 }  // namespace cudnn_jax

@@ -12,4 +12,8 @@ namespace cudnn_jax {
 // then the results lie.
 XLA_FFI_Handler* HandlerCalling(nanobind::callable function);
 
+// Waits for the calls under way, and fails later ones. A thread that asks for the GIL while Python
+// exits is killed, and that would abort the process.
+void StopCalling();
+
 }  // namespace cudnn_jax

@@ -4,6 +4,7 @@
 
 #include "errors.h"
 #include "libraries.h"
+#include "once_cache.h"
 
 // The extra expansion lets cuda.h rename a function first (cuMemAlloc is cuMemAlloc_v2).
 #define NAME_OF(function) #function
@@ -17,12 +18,14 @@
 namespace cudnn_jax {
 namespace {
 
-void Check(CUresult status, const char* call) {
-  if (status == CUDA_SUCCESS) return;
+std::string Describe(CUresult status, const char* call) {
   const char* reason = nullptr;
   LOADED(driver, cuGetErrorString)(status, &reason);
-  throw std::runtime_error(
-      Concat(call, " failed: ", reason ? reason : "CUDA error", " (", status, ")"));
+  return Concat(call, " failed: ", reason ? reason : "CUDA error", " (", status, ")");
+}
+
+void Check(CUresult status, const char* call) {
+  if (status != CUDA_SUCCESS) throw std::runtime_error(Describe(status, call));
 }
 
 void Check(cudnnStatus_t status, const char* call) {
@@ -118,21 +121,26 @@ void Device::CopyAsync(void* to, const void* from, size_t bytes, CUstream stream
        reinterpret_cast<CUdeviceptr>(from), bytes, stream);
 }
 
-CUfunction Device::Load(const Kernel& kernel) {
-  try {
-    const CUmodule module = *modules_.Get(kernel.binary, [&] {
-      auto loaded = std::make_shared<CUmodule>();
-      CALL(driver, cuModuleLoadData, loaded.get(), kernel.binary.data());
-      return loaded;
-    });
-    CUfunction function;
-    CALL(driver, cuModuleGetFunction, &function, module, kernel.name.c_str());
-    CALL(driver, cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-         kernel.shared_bytes);
-    return function;
-  } catch (const std::runtime_error& error) {
-    throw Refusal(Concat("the kernel ", kernel.name, " does not load: ", error.what()));
-  }
+std::shared_ptr<CUfunc_st> Device::Load(const Kernel& kernel) {
+  // Other failures, such as a lack of memory, may pass, and so must not decide what runs.
+  const auto require = [&](CUresult status, const char* call) {
+    if (status == CUDA_ERROR_NO_BINARY_FOR_GPU || status == CUDA_ERROR_INVALID_IMAGE ||
+        status == CUDA_ERROR_INVALID_SOURCE || status == CUDA_ERROR_INVALID_VALUE) {
+      throw Refusal(Concat(
+          "the kernel ", kernel.name,
+          " is for another kind of GPU, or needs more shared memory: ", Describe(status, call)));
+    }
+    Check(status, call);
+  };
+  CUmodule loaded;
+  require(LOADED(driver, cuModuleLoadData)(&loaded, kernel.binary.data()), "cuModuleLoadData");
+  const std::shared_ptr<CUmod_st> module(loaded, LOADED(driver, cuModuleUnload));
+  CUfunction function;
+  CALL(driver, cuModuleGetFunction, &function, loaded, kernel.name.c_str());
+  require(LOADED(driver, cuFuncSetAttribute)(
+              function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes),
+          "cuFuncSetAttribute");
+  return {module, function};
 }
 
 void Device::Launch(CUfunction function, const Kernel& kernel, void** arguments, CUstream stream) {

@@ -10,7 +10,6 @@
 #include <string>
 #include <vector>
 
-#include "once_cache.h"
 #include "step.h"
 
 namespace cudnn_jax {
@@ -48,9 +47,8 @@ class Device {
   static void ZeroAsync(void* memory, size_t bytes, CUstream stream);
   static void CopyAsync(void* to, const void* from, size_t bytes, CUstream stream);
 
-  // Never unloaded, since a captured graph may outlive its plan. Throws Refusal if the binary is
-  // for another GPU.
-  CUfunction Load(const Kernel& kernel);
+  // It stays loaded while the result lives. Throws Refusal if the binary is for another GPU.
+  static std::shared_ptr<CUfunc_st> Load(const Kernel& kernel);
   static void Launch(CUfunction function, const Kernel& kernel, void** arguments, CUstream stream);
 
   static bool IsCapturing(CUstream stream);
@@ -71,7 +69,6 @@ class Device {
   int compute_capability_ = 0;
   std::mutex launch_mutex_;
   cudnnHandle_t launch_handle_ = nullptr;  // Made ahead: a launch may run under capture.
-  OnceCache<std::string, CUmodule> modules_{SIZE_MAX};
   std::mutex pool_mutex_;
   std::vector<cudnnHandle_t> idle_handles_;
 };

@@ -57,6 +57,8 @@ NB_MODULE(_extension, module) {
     return nb::capsule(reinterpret_cast<void*>(HandlerCalling(std::move(function))));
   });
 
+  module.def("stop_calling", StopCalling, WithoutGil());
+
   module.def("set_library_folders", SetLibraryFolders);
   module.def("set_plan_folder", SetPlanFolder);
   module.def("library_paths", [] { return Libraries::Get().paths; }, WithoutGil());

@@ -63,7 +63,7 @@ Plan::Plan(Device& device, Step step, std::optional<CudnnGraph> graph)
     : device_(device),
       step_(std::move(step)),
       graph_(std::move(graph)),
-      kernel_(graph_ ? nullptr : device.Load(*step_.kernel)),
+      kernel_(graph_ ? nullptr : Device::Load(*step_.kernel)),
       workspace_bytes_(graph_ ? graph_->workspace_bytes() : step_.kernel->scratch_bytes) {
   for (const Constant& constant : step_.constants) {
     constants_.push_back(device.AllocateFilled(constant.count, constant.value));
@@ -74,6 +74,7 @@ Plan::~Plan() {
   try {
     const auto active = device_.Activate();
     graph_.reset();
+    kernel_.reset();
     constants_.clear();
   } catch (const std::exception&) {
     // CUDA has shut down, and has freed everything itself.
@@ -96,7 +97,7 @@ void Plan::Launch(CUstream stream, std::vector<void*> buffers, void* workspace) 
     for (const size_t slot : step_.kernel->arguments) arguments.push_back(&buffers[slot]);
     void* profile = nullptr;  // Triton gives every kernel these two further arguments.
     arguments.insert(arguments.end(), {&workspace, &profile});
-    return Device::Launch(kernel_, *step_.kernel, arguments.data(), stream);
+    return Device::Launch(kernel_.get(), *step_.kernel, arguments.data(), stream);
   }
   device_.WithStream(
       stream, [&](cudnnHandle_t handle) { graph_->Execute(step_, handle, buffers, workspace); });

@@ -27,7 +27,7 @@ class Plan {
   Device& device_;
   Step step_;
   std::optional<CudnnGraph> graph_;
-  CUfunction kernel_;
+  std::shared_ptr<CUfunc_st> kernel_;
   int64_t workspace_bytes_;
   std::vector<std::shared_ptr<void>> constants_;
 };

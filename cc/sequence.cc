@@ -41,7 +41,7 @@ void Sequence::Launch(const Addresses& buffers, CUstream stream, bool may_captur
   const auto active = device_.Activate();
   std::lock_guard lock(mutex_);
   if (Device::IsCapturing(stream)) {
-    pinned_ = shared_from_this();  // The caller's graph reads our constants.
+    pinned_ = shared_from_this();  // The caller's graph uses our kernels and constants.
   } else if (const CUgraphExec graph = GraphFor(buffers, may_capture)) {
     return Device::Launch(graph, stream);
   }

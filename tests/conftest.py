@@ -1,6 +1,8 @@
 import importlib.metadata
+import importlib.util
 import os
 import shutil
+import sys
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("CUDNN_JAX_AUTOTUNE", "0")  # The tests of tuning turn it on.
@@ -14,6 +16,11 @@ if "XLA_FLAGS" not in os.environ:
     )
     if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack the flag.
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+
+if library := os.environ.get("CUDNN_JAX_TEST_EXTENSION"):  # In place of the installed one.
+    spec = importlib.util.spec_from_file_location("cudnn_jax._runtime._extension", library)
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
 
 import jax
 import pytest
@@ -41,7 +48,7 @@ def pytest_runtest_setup(item):
         machine.HAS_GPU or item.config.getoption("thorough")
     ):
         pytest.skip("slow in emulation; pass --thorough")
-    if not machine.HAS_GPU and (item.get_closest_marker("gpu") or item.get_closest_marker("large")):
+    if not machine.HAS_GPU and any(map(item.get_closest_marker, ("gpu", "large", "stress"))):
         pytest.skip("needs an NVIDIA GPU")
 
 

@@ -2,6 +2,7 @@ import jax.numpy as jnp
 import pytest
 
 from cudnn_jax import _cli, _doctor, ops
+from cudnn_jax._probes import Probe
 from tests.support import machine
 
 
@@ -23,6 +24,6 @@ def test_notices_a_wrong_result(factor, monkeypatch, capsys):
         out = ops.sdpa_forward_jax(*inputs, implementation=implementation)
         return out if implementation == "xla" else out * factor
 
-    monkeypatch.setattr(_doctor, "PROBES", {"sdpa": _doctor.Probe(faulty, [(1, 16, 2, 8)] * 3)})
+    monkeypatch.setattr(_doctor, "PROBES", {"sdpa": Probe(faulty, [(1, 16, 2, 8)] * 3)})
     assert _cli.main(["doctor"]) == 1
     assert "problem: sdpa differs" in capsys.readouterr().out

@@ -57,6 +57,13 @@ template <typename Attributes>
 std::shared_ptr<FrontendTensors> ReadScoreBody(NodeReader& node, Attributes& options) {
   auto body = node.NextBody("score");
   if (!body) return nullptr;
+  // From 9.21 on, the forward engines refuse a logical node that computes in booleans.
+  if (std::is_same_v<Attributes, fe::graph::SDPA_attributes> &&
+      fe::detail::get_backend_version() >= 92100) {
+    for (Node& each : body->nodes) {
+      if (each.kind == "and") each.attributes["compute"] = std::string("float32");
+    }
+  }
   auto tensors = std::make_shared<FrontendTensors>(node.tensors());
   options.set_padding_mask(false).set_score_mod(AsCallback(std::move(*body), tensors));
   return tensors;

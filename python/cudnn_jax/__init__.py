@@ -1,6 +1,6 @@
 """NVIDIA cuDNN as JAX primitives."""
 
-from cudnn_jax import graph, ops, standalone, testing
+from cudnn_jax import graph, ops, results, standalone, testing
 from cudnn_jax._accelerate.api import accelerate
 from cudnn_jax._primitive.config import config
 from cudnn_jax._primitive.errors import FallbackWarning, GatherWarning, UnsupportedError
@@ -22,6 +22,7 @@ __all__ = [
     "export_checks",
     "graph",
     "ops",
+    "results",
     "save_tuning",
     "standalone",
     "testing",

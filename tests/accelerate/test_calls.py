@@ -276,9 +276,9 @@ def test_the_check_stops_a_rule_that_is_wrong(module, name, spoil, reason):
 
 
 def test_equal_layers_are_checked_once():
-    with mock.patch.dict(check._verdicts, clear=True):
-        jax.eval_shape(accelerate(lambda x: block(block(block(x)))), X)
-        assert len(check._verdicts) == 2
+    check._verdicts.cache_clear()
+    jax.eval_shape(accelerate(lambda x: block(block(block(x)))), X)
+    assert check._verdicts.cache_info().currsize == 2
 
 
 @pytest.mark.parametrize("seed", range(8))

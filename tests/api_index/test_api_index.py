@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from cudnn_jax import _doctor, ops
+from cudnn_jax import ops
+from cudnn_jax._probes import PROBES
 from tests.support.machine import ROOT
 
 INDEX = Path(__file__).with_name("api_index.txt").read_text().split()
@@ -47,7 +48,7 @@ def test_op_is_well_named_documented_and_probed(path):
     module, _, name = path.rpartition(".")
     wanted = ">>>" if name.endswith("_jax") else f"`{name.removesuffix('_standalone')}_jax` on"
     assert wanted in getattr(import_module(module), name).__doc__
-    assert NAME.fullmatch(name)["op"] in _doctor.PROBES
+    assert NAME.fullmatch(name)["op"] in PROBES
 
 
 @pytest.mark.parametrize("path", [path for path in INDEX if path.endswith("_forward_jax")])

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import cudnn_jax
-from cudnn_jax._doctor import PROBES
+from cudnn_jax._probes import PROBES
 from tests.support import machine
 from tests.support.own_kernels import with_gradients
 

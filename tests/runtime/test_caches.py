@@ -7,6 +7,7 @@ import pytest
 from tests.support.machine import ROOT
 
 SOURCE = Path(__file__).with_name("caches_test.cc")
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +15,8 @@ def program(tmp_path_factory):
     path = tmp_path_factory.mktemp("build") / "caches_test"
     sources = [SOURCE, ROOT / "cc/plan_store.cc"]
     subprocess.run(
-        ["c++", "-std=c++17", "-pthread", f"-I{ROOT}/cc", *sources, "-o", path], check=True
+        ["c++", "-std=c++17", "-pthread", *SANITIZERS, f"-I{ROOT}/cc", *sources, "-o", path],
+        check=True,
     )
     return path
 

@@ -14,7 +14,7 @@ from cudnn_jax._runtime import native
 from cudnn_jax.ops._sdpa import steps
 from tests.support import fuzzing, machine
 
-pytestmark = machine.needs_extension
+pytestmark = [machine.needs_extension, pytest.mark.native]
 
 SHAPE = (2, 64, 2, 16)
 PROBLEM = steps.Problem(

@@ -50,11 +50,25 @@ def double(x, factors=(2.0,)):
     ]
 
 
+@pytest.mark.native
 @pytest.mark.usefixtures("kernels")
 def test_tensor_descriptors_in_a_captured_loop():
     loop = jax.jit(lambda x: jax.lax.fori_loop(0, 2, lambda _, x: double(double(double(x))), x))
     for _ in range(3):
         np.testing.assert_array_equal(loop(X), 64 * X)
+
+
+def test_exit_while_a_kernel_is_emulated():
+    machine.run_python(
+        """
+        import jax, cudnn_jax
+        from tests.runtime.test_kernels import X, double
+
+        with cudnn_jax.testing.emulate():
+            jax.jit(lambda x: jax.lax.fori_loop(0, 1000, lambda _, x: double(x), x @ x.T @ x))(X)
+        """,
+        JAX_PLATFORMS="cpu",
+    )
 
 
 def test_descriptors_get_their_scratch_memory_and_threads_compile_together():
@@ -71,6 +85,14 @@ def test_a_cache_that_cannot_be_written_only_costs_time(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cache"))
     assert kernels.compiled(step(), 80).kernel.compiled["binary"]
+
+
+def test_a_damaged_cache_only_costs_time(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    intact = kernels.compiled(step(), 80)
+    (index,) = tmp_path.glob("*/__grp__*")
+    index.write_text("")
+    assert kernels.compiled(step(), 80) == intact
 
 
 def test_the_cache_tells_records_apart_by_their_properties():

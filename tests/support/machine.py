@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import subprocess
 import sys
@@ -64,6 +65,15 @@ def fill_free_memory_with_nan():
     if HAS_GPU:
         sizes = [2**power for power in range(26, 7, -2) for _ in range(4)]
         jax.block_until_ready([jnp.full(size, 255, jnp.uint8) for size in sizes])
+
+
+def mebibytes_in_use():
+    """By this process on the host, and by all on the first GPU."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return pages * os.sysconf("SC_PAGE_SIZE") // 2**20, int(subprocess.check_output(query))
 
 
 def run_python(code, *arguments, check=True, **environment):

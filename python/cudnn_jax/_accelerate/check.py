@@ -1,9 +1,10 @@
 """Runs a match beside the equations that it replaces: in float32, on small random arrays."""
 
 import dataclasses
+import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -24,7 +25,12 @@ _SMALL, _HARSH_DRAWS, _TOLERANCE = 4, 3, 1e-3
 _RESIZABLE = POINTWISE | axes.VIEWS | axes.REDUCTIONS | {"iota", "concatenate", "gather"}
 _RESIZABLE |= {"dot_general", "ragged_dot_general", "reduce_window_max", "slice"}
 _QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-_verdicts: dict[Any, Future[str | None]] = {}
+
+
+@functools.lru_cache(maxsize=256)
+def _verdicts(key: Hashable) -> list[Future[str | None]]:
+    """The place for a verdict that equal layers share."""
+    return []
 
 
 def begin(match: Match) -> Future[str | None]:
@@ -39,11 +45,12 @@ def begin(match: Match) -> Future[str | None]:
         except Exception as error:  # The function works as it is, so this must not end it.
             return f"it cannot be checked: {error}"
 
-    if (key := (recipe, piece.signature)) not in _verdicts:
+    kept = _verdicts((recipe, piece.signature))
+    if not kept:
         thread = ThreadPoolExecutor(1)
-        _verdicts[key] = thread.submit(verdict)
+        kept.append(thread.submit(verdict))
         thread.shutdown(wait=False)
-    return _verdicts[key]
+    return kept[0]
 
 
 class _Piece:

@@ -10,7 +10,8 @@ import numpy as np
 
 from cudnn_jax._accelerate import swaps
 from cudnn_jax._accelerate.axes import Axes, flat, size_of, without
-from cudnn_jax._accelerate.scope import POINTWISE, folded
+from cudnn_jax._accelerate.folding import folded
+from cudnn_jax._accelerate.scope import POINTWISE
 from cudnn_jax._accelerate.terms import Term
 from cudnn_jax._runtime.pointwise import COMPARISONS
 

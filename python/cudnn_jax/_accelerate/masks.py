@@ -8,7 +8,8 @@ import numpy as np
 
 from cudnn_jax._accelerate import diagonals
 from cudnn_jax._accelerate.axes import Axes, size_of
-from cudnn_jax._accelerate.scope import POINTWISE, folded
+from cudnn_jax._accelerate.folding import folded
+from cudnn_jax._accelerate.scope import POINTWISE
 from cudnn_jax._accelerate.terms import Term
 
 _DEEPEST = 12

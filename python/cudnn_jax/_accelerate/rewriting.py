@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import jaxprs_in_params, subjaxprs
+from jax.extend.core import jaxprs_in_params
 
 from cudnn_jax._accelerate import search
 from cudnn_jax._accelerate.rules import SIGNS
@@ -53,15 +53,12 @@ def _in_runs(steps: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
 
 
 def _stays(step: Any) -> bool:
-    def has_work(jaxpr: Any) -> bool:
-        names = (each.primitive.name for each in jaxpr.eqns)
-        return not SIGNS.isdisjoint(names) or any(map(has_work, subjaxprs(jaxpr)))
-
     if isinstance(step, Swap):
         return False
     is_open = step.primitive.name in WITH_BODIES | {"custom_jvp_call", "shard_map"}
     bodies = list(jaxprs_in_params(step.params)) if is_open else []
-    return not any(map(has_work, bodies)) or any(map(_jaxprs.has_refs, bodies))
+    has_work = any(_jaxprs.uses(body, SIGNS) for body in bodies)
+    return not has_work or any(map(_jaxprs.has_refs, bodies))
 
 
 def _run_with_bodies(scope: Scope, equation: Any, operands: Sequence[Any]) -> Sequence[Any]:
@@ -71,10 +68,6 @@ def _run_with_bodies(scope: Scope, equation: Any, operands: Sequence[Any]) -> Se
         return tuple(run(Scope(body, scope, _given(equation, body)), *arguments))
 
     def rewritten(param: Any) -> Any:
-        if type(param) is tuple:
-            return tuple(map(rewritten, param))
-        if not hasattr(param, "eqns"):
-            return param
         # Layers that share a body then share the new one, which JAX's caches depend on.
         body = Closed.of(param)
         key = param, *map(scope.knowledge, _given(equation, body).values())
@@ -89,7 +82,7 @@ def _run_with_bodies(scope: Scope, equation: Any, operands: Sequence[Any]) -> Se
                 **{name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")},
                 axis_names=params["newly_manual_axes"],
             )(*operands)
-        equation = equation.replace(params={name: rewritten(x) for name, x in params.items()})
+        equation = _jaxprs.with_bodies(equation, rewritten)
     return _jaxprs.bind(scope.jaxpr, equation, operands)
 
 

@@ -2,36 +2,23 @@
 
 import contextlib
 import functools
-import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Literal, Var
 
 from cudnn_jax._accelerate.axes import REDUCTIONS, VIEWS
+from cudnn_jax._accelerate.folding import folded
 from cudnn_jax.graph import _epilogue, _jaxprs
-from cudnn_jax.graph._jaxprs import Closed, variables
+from cudnn_jax.graph._jaxprs import Closed, is_from_jax, variables
 from cudnn_jax.graph._program import IDENTITIES
 
 POINTWISE = _epilogue.PRIMITIVES | {"is_finite"}
-FOLDED: Mapping[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("abs", "exp", "log", "sqrt", "square")},
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "pow": np.power},
-    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater},
-    **{"ge": np.greater_equal, "max": np.maximum, "min": np.minimum, "not": np.invert},
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
-    **dict.fromkeys(("convert_element_type", "stop_gradient", *VIEWS), np.asarray),
-    "div": lambda x, y: np.trunc(x / y),
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "select_n": lambda which, *cases: np.choose(np.asarray(which, int), cases),
-}
 _PURE = POINTWISE | VIEWS | REDUCTIONS | {"iota", "slice", "pvary"}
 _JAXS_CUSTOM_JVPS = {"relu", "relu6", "logaddexp", "softmax", "logsumexp_impl"}
-_JAX = os.path.dirname(jax.__file__) + os.sep
 
 
 class Scope:
@@ -81,12 +68,7 @@ class Scope:
 
     @functools.cached_property
     def readers(self) -> dict[Any, list[Any]]:
-        """None stands for the caller."""
-        readers: dict[Any, list[Any]] = {x: [None] for x in variables(self.outputs)}
-        for equation in self.equations:
-            for x in variables(equation.invars):
-                readers.setdefault(x, []).append(equation)
-        return readers
+        return _jaxprs.readers(self.equations, self.outputs)
 
     def descendants(self, sources: Iterable[Any]) -> list[Any]:
         reached, found = set(sources), []
@@ -115,7 +97,7 @@ class Scope:
         for equation in jaxpr.eqns:
             source = equation.source_info
             if caller:  # JAX traces its own functions once, so their lines are the first caller's.
-                lines = (caller if _is_from_jax(jaxpr) else source).traceback
+                lines = (caller if is_from_jax(jaxpr) else source).traceback
                 stack = caller.name_stack + source.name_stack
                 source = source.replace(traceback=lines, name_stack=stack)
             operands = list(map(read, equation.invars))
@@ -143,7 +125,9 @@ class Scope:
             key = name, *equation.params.items(), *atoms, *(x.aval for x in operands)
             if key in self._merged:
                 return self._merged[key]
-        results = self._merged[key] = [Var(x.aval) for x in equation.outvars]
+        results = [Var(x.aval) for x in equation.outvars]
+        if key:
+            self._merged[key] = results
         equation = equation.replace(invars=operands, outvars=results, source_info=source)
         if all(map(is_readable, (*operands, *results))):
             self._study(equation)
@@ -172,20 +156,6 @@ class Scope:
                     self.constants[x] = folded(equation, values)
 
 
-def folded(equation: Any, values: Sequence[Any], *, is_exact: bool = False) -> Any:
-    """The equation in NumPy, or None if we cannot fold it. Integers wrap unless `is_exact`."""
-    name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype
-    function = FOLDED.get(name)
-    if is_exact and dtype.kind in "iu":
-        dtype = np.dtype("int64")
-    if name == "integer_pow":
-        function, values = np.float_power, [*values, equation.params["y"]]
-    elif name == "div" and jnp.issubdtype(dtype, jnp.floating):
-        function = np.divide
-    with np.errstate(all="ignore"):
-        return np.asarray(function(*values)).astype(dtype) if function else None
-
-
 def is_readable(x: Any) -> bool:
     """Whether it is an array of real numbers or booleans, of a fixed size, and not empty."""
     return (
@@ -197,16 +167,12 @@ def is_readable(x: Any) -> bool:
     )
 
 
-def _is_from_jax(traced: Any) -> bool:
-    return f" at {_JAX}" in (traced.debug_info.func_src_info or "")
-
-
 def _has_its_true_derivative(call: Any) -> bool:
     """Whether it is one of JAX's own `custom_jvp` functions, and not a user's around one."""
     body, rule = Closed.of(call.params["call_jaxpr"]).jaxpr, call.params["jvp_jaxpr_fun"]
-    is_known = _is_from_jax(body) and body.debug_info.func_name.strip("_") in _JAXS_CUSTOM_JVPS
+    is_known = is_from_jax(body) and body.debug_info.func_name.strip("_") in _JAXS_CUSTOM_JVPS
     is_nested = any(each.primitive.name == "custom_jvp_call" for each in body.eqns)
-    return is_known and _is_from_jax(rule) and not is_nested
+    return is_known and is_from_jax(rule) and not is_nested
 
 
 @contextlib.contextmanager

@@ -4,14 +4,9 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax.lax import DotAlgorithmPreset, Precision
-
 from cudnn_jax._accelerate.axes import Axes, among
 from cudnn_jax._accelerate.swaps import NearMiss
 from cudnn_jax._accelerate.terms import Term
-from cudnn_jax._primitive import precision as precisions
-from cudnn_jax.ops._arguments import REALS
 
 
 class Addend(NamedTuple):
@@ -149,28 +144,3 @@ def _of_the_product(terms: list[tuple[Term, float]], power: float | None = None)
     """The largest of those that come from a matrix product."""
     fits = [x for x, own in terms if power in (None, own) and x.comes_from("dot_general")]
     return max(fits, key=lambda x: x.core.atom.aval.size, default=None)
-
-
-def precision(dtype: jnp.dtype, *products: Term) -> Precision:
-    """The highest that the products ask for, given factors of `dtype`."""
-    asked = [
-        precisions.freeze(x.equation.params["precision"] or Precision.DEFAULT) for x in products
-    ]
-    for each in asked:
-        is_usual = dtype.itemsize == 2 and precisions.allows_tensor_cores(each, dtype.name)
-        if not (isinstance(each, Precision) or each == DotAlgorithmPreset.DEFAULT or is_usual):
-            raise NearMiss(f"a product names the algorithm {each}")
-    plain = [each for each in asked if isinstance(each, Precision)]
-    return max(plain, key=lambda each: each.value, default=Precision.DEFAULT)
-
-
-def common_dtype(*terms: Term) -> jnp.dtype:
-    """The narrowest that holds them all."""
-    dtypes = {term.core.dtype for term in terms}
-    if not all(dtype.name in REALS for dtype in dtypes):
-        raise NearMiss("its arrays hold integers or FP8")
-    return (
-        dtypes.pop()
-        if len(dtypes) == 1
-        else max(jnp.dtype("float32"), *dtypes, key=lambda t: t.itemsize)
-    )

@@ -32,14 +32,14 @@ def varying(x: Any) -> frozenset[str]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def vary_over(x: Any, axes: frozenset[str]) -> Any:
+    missing = axes - varying(x)
+    return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+
 def vary_together(operands: Sequence[Any]) -> list[Any]:
     everywhere = frozenset().union(*map(varying, operands))
-    return [
-        jax.lax.pcast(x, tuple(sorted(missing)), to="varying")
-        if (missing := everywhere - varying(x))
-        else x
-        for x in operands
-    ]
+    return [vary_over(x, everywhere) for x in operands]
 
 
 def align(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:

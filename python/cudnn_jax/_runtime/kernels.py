@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import json
 import os
 import tempfile
 import threading
@@ -31,6 +32,7 @@ TRITON_TYPES = {
 }
 _WARP_SIZE = 32
 _OLDEST_GPU = 80
+_TENSOR_MEMORY_COLUMNS = 512
 _LARGEST_GRID = (2**31 - 1, 2**16 - 1, 2**16 - 1)
 _PROPERTIES = property, functools.cached_property
 # Triton's settings are global, and its interpreter patches its language while it runs.
@@ -82,12 +84,17 @@ def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+def triton_version() -> str | None:
+    try:
+        return importlib.import_module("triton").__version__
+    except ImportError:
+        return None
+
+
 def load(kernel: Kernel) -> Any:
     """The Triton function. Raises `Unsupported`."""
-    try:
-        importlib.import_module("triton")
-    except ImportError:
-        raise Unsupported("Triton is not installed: pip install 'cudnn-jax[cuda13]'") from None
+    if not triton_version():
+        raise Unsupported("Triton is not installed: pip install 'cudnn-jax[cuda13]'")
     module, _, name = kernel.function.partition(":")
     return getattr(importlib.import_module(module), name)
 
@@ -169,6 +176,7 @@ def _our_settings() -> Iterator[None]:
 
     with lock, knobs.compilation.scope(), knobs.cache.scope():
         knobs.compilation.disable_line_info = True  # It would hold this host's paths.
+        knobs.compilation.store_binary_only = True  # The other stages take ten times the space.
         with contextlib.suppress(OSError):
             os.makedirs(knobs.cache.dir, exist_ok=True)
         if not os.access(knobs.cache.dir, os.W_OK):
@@ -178,6 +186,17 @@ def _our_settings() -> Iterator[None]:
 
 _temporary_cache = functools.cache(tempfile.TemporaryDirectory)
 _compiling = _Compiling()
+
+
+def _compile(source: Any, target: Any, warps: int) -> Any:
+    import triton
+
+    with _compiling:
+        try:
+            return triton.compile(source, target, {"num_warps": warps})
+        except (OSError, json.JSONDecodeError):  # Its cache is full, or a crash has damaged it.
+            triton.knobs.cache.dir = _temporary_cache().name
+            return triton.compile(source, target, {"num_warps": warps})
 
 
 def compiled(step: Step, capability: int) -> Step:
@@ -198,12 +217,12 @@ def compiled(step: Step, capability: int) -> Step:
     constants = {name: _Record.around(value) for name, value in constants.items()}
     language = GluonASTSource if function.is_gluon() else triton.compiler.ASTSource
     source = language(function, signature, constants, aligned)
-    with _compiling:
-        target = GPUTarget("cuda", capability, _WARP_SIZE)
-        try:
-            binary = triton.compile(source, target, {"num_warps": kernel.warps})
-        except (RuntimeError, triton.TritonError) as error:
-            raise Unsupported(f"Triton fails to compile {kernel.function}: {error}") from error
+    try:
+        binary = _compile(source, GPUTarget("cuda", capability, _WARP_SIZE), kernel.warps)
+    except (RuntimeError, triton.TritonError) as error:
+        raise Unsupported(f"Triton fails to compile {kernel.function}: {error}") from error
+    if (binary.metadata.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
+        raise Unsupported(f"{kernel.function} needs more tensor memory than this GPU has")
     x, y, z = kernel.grid
     description = {
         "name": binary.metadata.name,

@@ -24,6 +24,9 @@ class Routing(NamedTuple):
     """`[..., num_experts]`, for a loss that balances the experts."""
 
 
+jax.export.register_namedtuple_serialization(Routing, serialized_name="cudnn_jax.Routing")
+
+
 class Experts(NamedTuple):
     gate: jax.Array
     up: jax.Array

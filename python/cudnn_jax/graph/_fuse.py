@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,14 @@ Tangents = dict[int, Any]
 """By the place of an operand, or of an output."""
 
 
+@overload
+def fuse(
+    function: Callable[Parameters, Result], *, implementation: Implementation | None = None
+) -> Callable[Parameters, Result]: ...
+@overload
+def fuse(
+    *, implementation: Implementation | None = None
+) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]: ...
 def fuse(
     function: Callable[Parameters, Result] | None = None,
     *,

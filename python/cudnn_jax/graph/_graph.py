@@ -58,6 +58,7 @@ class Graph:
 
     @property
     def outputs(self) -> Mapping[str, Tensor]:
+        """The results of the function, by name."""
         return MappingProxyType(self._outputs)
 
     def input(self, name: str, shape: Sequence[int | str], dtype: Any) -> Tensor:
@@ -211,6 +212,7 @@ class Graph:
     def slice(self, x: Tensor, index: Any, *, name: str | None = None) -> Tensor:
         """As `x[index]`, with ints, slices, None and `...`."""
         entries = list(index) if isinstance(index, tuple) else [index]
+        entries = [int(e) if isinstance(e, np.integer) else e for e in entries]
         if not all(e is None or e is ... or type(e) in (int, builtins.slice) for e in entries):
             raise TypeError(f"index of {x!r} must hold ints, slices, None or ..., got {index!r}")
         if ... in entries:
@@ -272,11 +274,13 @@ class Graph:
         return graph
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes `to_json` to a file, which every later release can `load`."""
         text = self.to_json()
         Path(path).write_text(text)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Graph":
+        """Reads a file from `save`. It runs no code, and a damaged one raises `ValueError`."""
         with open(path, "rb") as file:
             return cls.from_json(file.read(_formats.MAX_BYTES + 1))
 

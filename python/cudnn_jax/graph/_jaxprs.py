@@ -2,12 +2,14 @@
 
 import dataclasses
 import graphlib
-from collections.abc import Callable, Iterable, Sequence
+import os
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import Literal, subjaxprs
 
+_JAX = os.path.dirname(jax.__file__) + os.sep
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 _CUSTOM_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
@@ -65,11 +67,38 @@ def closure(results: Iterable[Any], needs: Callable[[Any], Sequence[Any]]) -> li
     return list(order)
 
 
+def readers(steps: Iterable[Any], outputs: Iterable[Any]) -> dict[Any, list[Any]]:
+    """Of each variable. None stands for the caller."""
+    found: dict[Any, list[Any]] = {x: [None] for x in variables(outputs)}
+    for step in steps:
+        for x in variables(step.invars):
+            found.setdefault(x, []).append(step)
+    return found
+
+
+def all_equations(jaxpr: Any) -> Iterator[Any]:
+    """With those of its bodies, at any depth."""
+    yield from jaxpr.eqns
+    for body in subjaxprs(jaxpr):
+        yield from all_equations(body)
+
+
+def uses(jaxpr: Any, primitives: Container[str]) -> bool:
+    return any(equation.primitive.name in primitives for equation in all_equations(jaxpr))
+
+
 def has_refs(jaxpr: Any) -> bool:
-    made = (x for equation in jaxpr.eqns for x in (*equation.invars, *equation.outvars))
-    return any(isinstance(x.aval, jax.ref.AbstractRef) for x in made) or any(
-        map(has_refs, subjaxprs(jaxpr))
-    )
+    atoms = (x for each in all_equations(jaxpr) for x in (*each.invars, *each.outvars))
+    return any(isinstance(x.aval, jax.ref.AbstractRef) for x in atoms)
+
+
+def with_bodies(equation: Any, rewrite: Callable[[Any], Any]) -> Any:
+    def rewritten(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(rewritten, param))
+        return rewrite(param) if hasattr(param, "eqns") else param
+
+    return equation.replace(params={name: rewritten(x) for name, x in equation.params.items()})
 
 
 def interpret(
@@ -113,7 +142,7 @@ def flatten(closed: Closed, *, keeps_derivatives: bool = False) -> Closed:
             if equation.primitive.name == "name":
                 return operands
             if body := plain_call(equation, keeps_derivatives=keeps_derivatives):
-                return opened(body, *operands)
+                return opened(simplified(body), *operands)
             return bind(closed.jaxpr, equation, operands)
 
         return interpret(closed, closed.jaxpr.eqns, arguments, run)
@@ -143,3 +172,14 @@ def scan_arity(body: Closed, operands: Sequence[Any], results: Sequence[Any]) ->
 
     carried = unstacked(results, body.jaxpr.outvars)
     return unstacked(operands, body.jaxpr.invars) - carried, carried
+
+
+def is_from_jax(traced: Any) -> bool:
+    return f" at {_JAX}" in (traced.debug_info.func_src_info or "")
+
+
+def simplified(body: Closed) -> Closed:
+    """For erf's derivative, JAX 0.12 gains a few last bits by work that no kernel can take."""
+    if is_from_jax(body.jaxpr) and body.jaxpr.debug_info.func_name == "exp_neg_sq":
+        return Closed.of(retrace(body, lambda x: jax.lax.exp(-x * x)))
+    return body

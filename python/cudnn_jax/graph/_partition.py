@@ -14,7 +14,7 @@ from cudnn_jax.graph import _epilogue
 from cudnn_jax.graph._anchors import READERS
 from cudnn_jax.graph._anchors.base import Anchor
 from cudnn_jax.graph._anchors.contraction import Contraction
-from cudnn_jax.graph._jaxprs import live, variables
+from cudnn_jax.graph._jaxprs import live, readers, variables
 from cudnn_jax.graph._piece import Piece, Reduction
 from cudnn_jax.graph._program import Program
 
@@ -62,10 +62,7 @@ class _Search:
     def __init__(self, steps: Sequence[Any], outputs: Sequence[Any], bits_may_vary: bool) -> None:
         self.steps, self.bits_may_vary = steps, bits_may_vary
         self.producers = {x: step for step in steps for x in step.outvars}
-        self.readers: dict[Any, list[Any]] = {x: [None] for x in variables(outputs)}
-        for step in steps:
-            for x in variables(step.invars):
-                self.readers.setdefault(x, []).append(step)
+        self.readers = readers(steps, outputs)
 
     def place(self, equation: Any, anchor: Anchor) -> list[Any]:
         """The steps, with a piece in the place of `equation` and of all that it absorbs."""

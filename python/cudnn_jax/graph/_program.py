@@ -14,6 +14,7 @@ from jax.extend.core import Literal, Primitive
 from jax.extend.core.primitives import select_n_p
 
 from cudnn_jax._primitive.sharding import vary_together
+from cudnn_jax.graph._jaxprs import Closed, simplified
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "checkpoint", "remat2"}
 IDENTITIES = {"pvary", "copy", "name", "reshard", "mesh_cast", "sharding_constraint"}
@@ -127,7 +128,8 @@ class _Flattener:
         return len(self.types) - 1
 
     def inline(self, closed: Any, inputs: Sequence[Atom]) -> list[Atom]:
-        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        body = simplified(Closed.of(closed))
+        jaxpr, constants = body.jaxpr, body.consts
         atoms: dict[Any, Atom] = dict(zip(jaxpr.invars, inputs, strict=True))
         atoms |= zip(jaxpr.constvars, map(Constant.of, constants), strict=True)
         return self.run(atoms, jaxpr.eqns, jaxpr.outvars)

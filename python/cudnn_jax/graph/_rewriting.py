@@ -62,28 +62,17 @@ def _run(
             results = run_piece(step.piece, [jax.numpy.asarray(x) for x in operands])
             return [typed_as(x.aval, y) for x, y in zip(step.outvars, results, strict=True)]
         if step.primitive.name in WITH_BODIES:
-            step = step.replace(params={k: rewritten(v) for k, v in step.params.items()})
+            step = _jaxprs.with_bodies(step, rewritten)
         return _jaxprs.bind(flat.jaxpr, step, operands)
 
     def rewritten(param: Any) -> Any:
-        if type(param) is tuple:
-            return tuple(map(rewritten, param))
-        if not _has_anchor(param):
-            return param
         body = Closed.of(param)
+        if not _jaxprs.uses(body.jaxpr, READERS):
+            return param
         return _jaxprs.retraced_as(param, lambda *xs: _run(body, settings, run_piece, xs))
 
     steps = schedule(flat.jaxpr, bits_may_vary=settings.bits_may_vary)
     return _jaxprs.interpret(flat, steps, arguments, run)
-
-
-def _has_anchor(param: Any) -> bool:
-    if type(param) is tuple:
-        return any(map(_has_anchor, param))
-    return any(
-        equation.primitive.name in READERS or _has_anchor(tuple(equation.params.values()))
-        for equation in getattr(param, "eqns", ())
-    )
 
 
 def _bind(settings: Settings, piece: Piece, operands: list[Any]) -> Sequence[jax.Array]:
@@ -96,8 +85,7 @@ def typed_as(aval: Any, x: jax.Array) -> jax.Array:
     """With the type and sharding that the equations after it were traced with."""
     if aval.weak_type:
         x = convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
-    if missing := aval.manual_axis_type.varying - sharding.varying(x):
-        x = jax.lax.pcast(x, tuple(sorted(missing)), to="varying")
+    x = sharding.vary_over(x, aval.manual_axis_type.varying)
     if aval.sharding.mesh.explicit_axes and jax.typeof(x).sharding != aval.sharding:
         x = jax.sharding.reshard(x, aval.sharding)
     return x

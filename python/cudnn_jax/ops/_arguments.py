@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -130,6 +130,30 @@ def indices(name: str, x: Any) -> jax.Array:
     return _saturated(integers(name, x))
 
 
+def segment_ids(name: str, x: Any) -> jax.Array:
+    """As int32, unless they are wider."""
+    ids = integers(name, x)
+    return ids.astype(jnp.int32 if ids.dtype.itemsize <= 4 else jnp.int64)
+
+
+def padding_segment_id(value: Any) -> int:
+    return integer("padding_segment_id", value, -(2**31))
+
+
+def axis_size(axis_name: Any) -> int:
+    try:
+        return jax.lax.axis_size(axis_name)
+    except (NameError, TypeError):
+        raise ValueError(
+            f"axis_name must name an axis of shard_map, pmap or vmap, got {axis_name!r}"
+        ) from None
+
+
+def no_others(names: Collection[str]) -> None:
+    if names:
+        raise TypeError(f"{min(names)} is not an argument of this function")
+
+
 def host_integers(x: Any) -> np.ndarray | None:
     """Before JAX drops their upper halves."""
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
@@ -161,9 +185,14 @@ def exactly(name: str, x: Any, shape: Sequence[int], dtype: Any, like: str) -> j
     return x
 
 
-def has_type(name: str, x: Any, shape: Sequence[int], dtype: Any, like: str) -> None:
+def shaped(name: str, x: jax.Array, shape: Sequence[int], like: str) -> jax.Array:
     if x.shape != tuple(shape):
         raise ValueError(f"{name} must have the shape of {like}, {tuple(shape)}, got {x.shape}")
+    return x
+
+
+def has_type(name: str, x: Any, shape: Sequence[int], dtype: Any, like: str) -> None:
+    shaped(name, x, shape, like)
     if x.dtype != dtype:
         raise TypeError(f"{name} must have the dtype of {like}, {dtype}, got {x.dtype}")
 

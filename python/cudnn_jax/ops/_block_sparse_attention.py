@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax.ops import _arguments as check
+from cudnn_jax.ops._bound import for_backward
 from cudnn_jax.ops._sdpa import arguments, calls
 from cudnn_jax.ops._sdpa.calls import SdpaGradients, SdpaOutput
 from cudnn_jax.ops._sdpa.op import BLOCK_SPARSE
@@ -105,7 +106,7 @@ def block_sparse_attention_backward_jax(
     >>> ops.block_sparse_attention_backward_jax(out, out, lse, *inputs).key.shape
     (2, 256, 4, 64)
     """
-    call = _parse(query, key, value, block_indices, block_counts, **calls.for_backward(options))
+    call = for_backward(_parse, query, key, value, block_indices, block_counts, **options)
     outputs = d_out, out, saved, d_saved
     return calls.backward(call, outputs, options | {"query": query}, implementation)
 

@@ -1,6 +1,7 @@
 """The way from an op's checked arguments to its primitive, and back to the user's shapes."""
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ from cudnn_jax._primitive.declaration import Arrays, Op, cotangent
 from cudnn_jax.ops import _arguments as check
 
 T = TypeVar("T")
+_OF_RESULTS = ("checkpoint_name", "return_amax", "return_max_logit", "return_residual")
 
 
 class Bound(NamedTuple):
@@ -41,6 +43,14 @@ class Bound(NamedTuple):
             tuple(statistics),
             self._present,
         )
+
+    def outputs(
+        self,
+        implementation: Implementation | None,
+        checkpoint_name: str,
+        statistics: Iterable[str] = (),
+    ) -> Arrays:
+        return self.forward(implementation, checkpoint_name, False, statistics)[0]
 
     def backward(
         self,
@@ -98,8 +108,15 @@ class Bound(NamedTuple):
 
 def for_backward(parse: Callable[..., T], *inputs: Any, **options: Any) -> T:
     """The backward function takes all the forward's options, and has no use for some."""
-    for name in ("checkpoint_name", "return_amax", "return_residual"):
-        options.pop(name, None)
+    return parsed(parse, *inputs, **{n: x for n, x in options.items() if n not in _OF_RESULTS})
+
+
+def parsed(parse: Callable[..., T], *inputs: Any, **options: Any) -> T:
+    """Python's own error for an unknown option would name the private function."""
+    if not (code := parse.__code__).co_flags & inspect.CO_VARKEYWORDS:
+        check.no_others(
+            options.keys() - code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        )
     return parse(*inputs, **options)
 
 

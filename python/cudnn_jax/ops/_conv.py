@@ -1,6 +1,5 @@
 """Convolution and its transpose, with an epilogue."""
 
-import dataclasses
 import functools
 from typing import Any, cast
 
@@ -10,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._primitive.results import result
 from cudnn_jax.graph._windows import Geometry, Padding, PerAxis
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import for_backward
@@ -17,8 +17,7 @@ from cudnn_jax.ops._products import arguments, op, patches
 from cudnn_jax.ops._products.arguments import ScaledOutput
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class ConvGradients:
     """Each is like its input, and is None where that is absent or holds integers."""
 

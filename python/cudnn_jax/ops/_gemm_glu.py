@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.declaration import Arrays, Direction, Op, Pass
+from cudnn_jax._primitive.results import result
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import for_backward
 from cudnn_jax.ops._grouped_gemm import dense
@@ -19,8 +20,7 @@ from cudnn_jax.ops._products import arguments, gating, op
 _SIDES = ("gate", "up")
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class GemmGluGradients:
     """Each is like its input, and is None where that is absent or holds integers."""
 

@@ -1,5 +1,7 @@
 """What our kernels ask of the GPU, and of a call's settings."""
 
+import dataclasses
+
 import jax
 
 from cudnn_jax._primitive import ffi
@@ -10,6 +12,7 @@ from cudnn_jax._runtime import native
 from cudnn_jax._runtime.step import FLOATS, Unsupported
 
 _HOPPER = 90
+_EXACT = (jax.lax.Precision.HIGHEST, jax.lax.DotAlgorithmPreset.F32_F32_F32)
 
 
 def has_hopper(settings: Settings) -> bool:
@@ -31,3 +34,25 @@ def require_tensor_cores(x: jax.Array, precision: Frozen) -> None:
 def require_atomics(request: Request) -> None:
     if request.settings.reproducible:
         raise Unsupported("it adds up the gradients of listed keys in no fixed order")
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """Of a product."""
+
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+    warps: int
+
+
+def dot_precision(dtype: str, precision: Frozen) -> str:
+    """As Triton names it. Exact float32 runs without tensor cores."""
+    if dtype not in FLOATS:
+        raise Unsupported(f"it has no {dtype} kernel; use float32, bfloat16 or float16")
+    if allows_tensor_cores(precision, dtype):
+        return "tf32"
+    if dtype != "float32" or precision not in _EXACT:
+        raise Unsupported(f"it has no {dtype} kernel for precision={precision}")
+    return "ieee"

@@ -9,14 +9,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._primitive.results import result
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import for_backward
 from cudnn_jax.ops._products import arguments, op, quantized, training
 from cudnn_jax.ops._products.arguments import ScaledOutput
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class MatmulGradients:
     """Each is like its input, and is None where that is absent or holds integers."""
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax.ops import _arguments as check
+from cudnn_jax.ops._arrays import shifted
 
 
 def parse(
@@ -24,9 +25,8 @@ def parse(
         if num_segments is not None:
             raise ValueError("num_segments needs segment_ids")
         return None, []
-    ids = check.integers("segment_ids", segment_ids)
-    ids = ids.astype(jnp.int32 if ids.dtype.itemsize <= 4 else jnp.int64)
-    check.exactly("segment_ids", ids, shape, ids.dtype, "[B, T]")
+    ids = check.segment_ids("segment_ids", segment_ids)
+    check.shaped("segment_ids", ids, shape, "[B, T]")
     if num_segments is not None:
         return ids, [check.integer("num_segments", num_segments, 1)]
     if initial_states is None and returns_state:
@@ -38,24 +38,10 @@ def state_indices(indices: Any, rows: int, slots: int) -> jax.Array | None:
     """Of a decoding step, checked. None if rows and slots are one to one."""
     if indices is not None:
         indices = check.indices("state_indices", indices)
-        return check.exactly("state_indices", indices, [rows], indices.dtype, "the rows")
+        return check.shaped("state_indices", indices, [rows], "the rows")
     if slots < rows:
         raise ValueError(f"state must have a slot for each of {rows} rows, got {slots}")
     return None if slots == rows else jnp.arange(rows, dtype=jnp.int32)
-
-
-def shifted(x: jax.Array, lag: int, fill: int = 0) -> jax.Array:
-    """`x[:, t - lag]`."""
-    pads = [(0, 0), (lag, 0)] + [(0, 0)] * (x.ndim - 2)
-    return jnp.pad(x, pads, constant_values=fill)[:, : x.shape[1]]
-
-
-def pick(x: jax.Array, index: jax.Array) -> jax.Array:
-    """`x[b, index[b, ...]]`, with zeros for an index outside."""
-    gather = jax.vmap(
-        lambda x, i: x.at[i].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    )
-    return gather(x, index) if x.shape[1] else jnp.zeros(index.shape + x.shape[2:], x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,15 @@ def finite(peak):
 
 
 @triton.jit
+def exp(x):
+    """In half the instructions of `tl.exp`, which cares for subnormal numbers.
+
+    Give it the whole difference. Scaling the two sides first overflows under a huge bias.
+    """
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
 def advance(logits, peak, total):
     """For logits in units of log(2): their weights, the earlier sums' factor, peak and total."""
     higher = tl.maximum(peak, tl.max(logits, 1))

@@ -1,11 +1,13 @@
 """The real cuDNN says that an H100 runs every graph that attention emits. Needs no GPU."""
 
 import dataclasses
+import functools
 
 import jax
 import pytest
 
 import cudnn_jax
+from cudnn_jax._primitive import emulation
 from cudnn_jax._runtime import native
 from cudnn_jax._runtime.step import Unsupported
 from cudnn_jax.ops._sdpa import steps
@@ -42,6 +44,7 @@ def test_h100_supports_score_functions_beside_every_mask(name):
     test_h100_supports_both_passes(Case(score_mod=name, **masks))
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("case", [Case(dtype="float32", bias="ts"), Case(head_dim=512)], ids=str)
 def test_h100_supports_what_has_only_a_forward_pass(case):
     with cudnn_jax.testing.emulate():
@@ -49,6 +52,7 @@ def test_h100_supports_what_has_only_a_forward_pass(case):
     native.check_support(choice.steps[0], machine.H100)
 
 
+@pytest.mark.native
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
@@ -64,6 +68,22 @@ def test_cudnns_refusal_is_given_in_words(changes, words):
         native.check_support(step, machine.H100)
     assert "CUDNN_STATUS" not in str(refusal.value)
     assert len(str(refusal.value)) < 700
+
+
+def test_packed_sequences_never_become_a_mask_where_cudnn_refuses_them(monkeypatch):
+    """As it does on an A100, in the backward pass."""
+
+    def launch(step, arrays):
+        if any(tensor.ragged for tensor in step.operands):
+            raise Unsupported("no ragged tensors")
+        return emulated(step, arrays)
+
+    emulated, q = emulation.launch, jax.ShapeDtypeStruct((1, 64, 1, 16), "bfloat16")
+    monkeypatch.setattr(emulation, "launch", launch)
+    attend = functools.partial(cudnn_jax.ops.sdpa_forward_jax, query_segment_ids=[1, 2] * 32)
+    with cudnn_jax.testing.emulate(), jax.default_device(jax.devices("cpu")[0]):
+        (choice,) = cudnn_jax.explain(attend, q, q, q)
+    assert choice.implementation == "triton"
 
 
 def test_the_manual_shows_which_options_combine():

@@ -1,5 +1,6 @@
 """Hopper's own kernels. Gluon has no interpreter, so with no GPU they are only compiled."""
 
+import dataclasses
 import functools
 import itertools
 import random
@@ -14,11 +15,13 @@ import pytest
 import cudnn_jax
 from cudnn_jax import ops
 from cudnn_jax._runtime import kernels, native
+from cudnn_jax.ops._sdpa import preference
 from cudnn_jax.ops._sdpa.triton import hopper, launches
 from tests.support import machine
 from tests.support.attention import Case, assert_matches, cotangents_for, ours
 from tests.support.attention_cases import SCATTERED
 from tests.support.compare import assert_same, normal, wide
+from tests.support.transforms import emulated_devices
 
 pytestmark = pytest.mark.usefixtures("kernels")
 on_hopper = pytest.mark.skipif(
@@ -131,24 +134,34 @@ def test_every_run_of_a_large_call_agrees_with_cudnn(key_heads, window):
     assert not any(differs(run(inputs)) for _ in range(200))
 
 
+LARGE = Case(batch=8, queries=1024, keys=1024, head_dim=128, is_causal=True)
+
+
 @pytest.mark.parametrize(
-    ("changes", "settings", "expected"),
+    ("changes", "expected"),
     [
-        ({}, {}, RESIDENT),
-        ({}, {"reproducible": True}, RESIDENT[:1]),
-        ({"query_seq_lengths": np.array([5])}, {}, []),
-        ({"softcap": 5.0}, {}, []),
+        ({}, "hopper hopper"),
+        ({"reproducible": True}, "hopper cudnn"),
+        ({"batch": 7}, "cudnn cudnn"),
+        ({"key_lengths": (5,) * 8}, "cudnn cudnn"),
+        ({"softcap": 5.0}, "cudnn cudnn"),
+        ({"segments": (((1, 600), (2, 424)),) * 8, "max_segments": 2}, "cudnn hopper"),
+        ({"head_dim": 64}, "triton triton"),
+        ({"head_dim": 64, "is_causal": False}, "cudnn cudnn"),
+        ({"head_dim": 64, "is_causal": False, "bias": "s"}, "triton triton"),
+        ({"head_dim": 64, "queries": 512, "batch": 16}, "cudnn triton"),
     ],
+    ids=str,
 )
-def test_large_plain_calls_choose_them(monkeypatch, changes, settings, expected):
-    if machine.HAS_GPU and native.compute_capability(0) != 90:
-        pytest.skip("needs a Hopper GPU, or none")
-    monkeypatch.setattr(hopper, "has_hopper", lambda _: True)
-    attend = functools.partial(ops.sdpa_forward_jax, is_causal=True, **changes)
-    q = jax.ShapeDtypeStruct((1, 1024, 32, 128), jnp.bfloat16)
-    with cudnn_jax.config(**settings):
-        assert list(resident_steps(lambda q: jax.vjp(attend, q, q, q)[1](q), q)) == expected
+def test_what_an_h100_chooses(monkeypatch, changes, expected):
+    for module in (hopper, preference):
+        monkeypatch.setattr(module, "has_hopper", lambda _: True)
+    case = dataclasses.replace(LARGE, **changes)
+    with emulated_devices(), cudnn_jax.config(reproducible=case.reproducible):
+        choices = cudnn_jax.explain(both_passes(case, None), jax.eval_shape(case.inputs))
     jax.clear_caches()
+    found = ["hopper" if "resident" in str(c.steps) else c.implementation for c in choices]
+    assert found == expected.split()
 
 
 @pytest.mark.usefixtures("at_any_size")
@@ -168,9 +181,10 @@ def test_they_compile_and_their_products_overlap(case):
         assert 2 * code.count(b"WARPGROUP.DEPBAR") < code.count(b"HGMMA")
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(40, 70), (70, 40)])
-def test_a_band_at_its_extremes_equals_its_mask(queries, keys):
+@pytest.mark.parametrize("seed", machine.first(list(range(10)), 6))
+def test_a_band_at_its_extremes(seed):
     """The general kernels find their tiles as Hopper's do."""
+    queries, keys = (40, 70) if seed % 2 else (70, 40)
     q, k = normal(0, (1, queries, 1, 16)), normal(1, (1, keys, 1, 16))
     reaches = [3 - queries, 3 - keys, -17, 0, 15, queries - 2, keys - 2, 2**30 - 1]
     windows = [
@@ -178,13 +192,13 @@ def test_a_band_at_its_extremes_equals_its_mask(queries, keys):
         for before, after in itertools.product(reaches, repeat=2)
         if before + after > 0 and before > 2 - queries and after > 2 - keys
     ]
-    for window in random.Random(queries).sample(windows, 12 if machine.HAS_GPU else 3):
+    window = random.Random(seed).choice(windows)
 
-        def run(window=window, **options):
-            attend = functools.partial(
-                ops.sdpa_forward_jax, local_window_size=window, causal_alignment="bottom_right"
-            )
-            out, pull_back = jax.vjp(functools.partial(attend, **options), q, k, k)
-            return out, pull_back(q)
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(implementation):
+        options = {"local_window_size": window, "causal_alignment": "bottom_right"}
+        attend = functools.partial(ops.sdpa_forward_jax, **options, implementation=implementation)
+        out, pull_back = jax.vjp(attend, q, k, k)
+        return out, pull_back(q)
 
-        assert_same(run(implementation="triton"), run(implementation="xla"))
+    assert_same(run("triton"), run("xla"))

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from cudnn_jax import ops
 from cudnn_jax._accelerate import softmax, visibility
 from cudnn_jax._accelerate.axes import Axes, among, are_the_same, flat, size_of, without
+from cudnn_jax._accelerate.dtypes import common_dtype, highest_precision
 from cudnn_jax._accelerate.sight import Sight
 from cudnn_jax._accelerate.swaps import Match, NearMiss, Slot
 from cudnn_jax._accelerate.terms import Term
-from cudnn_jax.ops._sdpa.arguments import scaled
+from cudnn_jax.ops._sdpa.checks import scaled
 
 _WIDEST_HEAD = 512
 
@@ -79,8 +80,8 @@ def _match(
     batch, queries, key_heads, group = _roles(rows, query, key, [*key.axes, *value.axes])
     heads = [*key_heads, *group]
     sight, hiding, facts = visibility.read(logits, zeroed, batch, heads, queries, keys)
-    dtype = softmax.common_dtype(query, key, value, weights)
-    precision = softmax.precision(dtype, logits.product, mix)
+    dtype = common_dtype(query, key, value, weights)
+    precision = highest_precision(dtype, logits.product, mix)
     operands = {
         "query": Slot(query, (batch, queries, heads, width), dtype=dtype, is_full=True),
         "key": Slot(key, (batch, keys, key_heads, width), dtype=dtype, is_full=True),

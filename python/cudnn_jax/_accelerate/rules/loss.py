@@ -9,12 +9,13 @@ import numpy as np
 
 from cudnn_jax._accelerate import picks, softmax
 from cudnn_jax._accelerate.axes import Axes, among, are_the_same, flat, without
+from cudnn_jax._accelerate.dtypes import common_dtype, highest_precision
 from cudnn_jax._accelerate.softmax import Addend, Logits
 from cudnn_jax._accelerate.swaps import Match, NearMiss, Slot
 from cudnn_jax._accelerate.terms import Term
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._cross_entropy import definition
-from cudnn_jax.ops._cross_entropy.api import Arguments
+from cudnn_jax.ops._cross_entropy.arguments import Arguments
 
 
 class Options(NamedTuple):
@@ -50,7 +51,7 @@ def find(root: Term) -> Match | None:
     if without(flat(*kept), *root.index):
         raise NearMiss("it sums over a part of an axis")
 
-    dtype, is_transposed = softmax.common_dtype(x, weight), weight.axes[0] in flat(pick.columns)
+    dtype, is_transposed = common_dtype(x, weight), weight.axes[0] in flat(pick.columns)
     matrix = (pick.columns, width) if is_transposed else (width, pick.columns)
     operands = {
         "x": Slot(x, (*given, width), dtype=dtype, is_full=True),
@@ -59,7 +60,7 @@ def find(root: Term) -> Match | None:
         "weights": [Slot(each, tokens) for each in pick.weights],
         "biases": [Slot(each.term, (pick.columns,), is_full=True) for each in biases],
     }
-    precision = softmax.precision(dtype, logits.product)
+    precision = highest_precision(dtype, logits.product)
     options = Options(
         definition.Options(precision, logits.softcap, is_transposed, logits.scale),
         tuple(starts),

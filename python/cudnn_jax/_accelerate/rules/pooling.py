@@ -5,8 +5,8 @@ from typing import Any
 import jax
 
 from cudnn_jax import ops
-from cudnn_jax._accelerate import softmax
 from cudnn_jax._accelerate.axes import flat
+from cudnn_jax._accelerate.dtypes import common_dtype
 from cudnn_jax._accelerate.swaps import Match, NearMiss, Slot
 from cudnn_jax._accelerate.terms import Term
 
@@ -24,7 +24,7 @@ def find(root: Term) -> Match:
         raise NearMiss("it is not over 1 to 3 axes that the channels follow")
     if any(min(padding) < 0 for *_, padding in dims):
         raise NearMiss("its padding is negative")
-    operands = {"x": Slot(x, x.index, dtype=softmax.common_dtype(x), is_full=True)}
+    operands = {"x": Slot(x, x.index, dtype=common_dtype(x), is_full=True)}
     options, whole = (
         tuple(zip(*dims[space], strict=True)),
         flat(*x.index[space], *root.index[space]),

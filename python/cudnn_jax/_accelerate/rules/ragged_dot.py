@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from cudnn_jax import ops
-from cudnn_jax._accelerate import softmax
+from cudnn_jax._accelerate.dtypes import common_dtype, highest_precision
 from cudnn_jax._accelerate.swaps import Match, NearMiss, Slot
 from cudnn_jax._accelerate.terms import Term
 
@@ -28,13 +28,13 @@ def find(root: Term) -> Match:
     ):
         raise NearMiss("only the plain form is swapped, with no batch and no offset")
     a, b, sizes = root.operands
-    dtype = softmax.common_dtype(a, b)
+    dtype = common_dtype(a, b)
     operands = {
         "a": Slot(a, a.index, dtype=dtype, is_full=True),
         "b": Slot(b, b.index, dtype=dtype, is_full=True),
         "sizes": Slot(sizes, sizes.index, _some_sizes, is_full=True),
     }
-    return Match(_multiply, softmax.precision(dtype, root), operands, [Slot(root, root.index)])
+    return Match(_multiply, highest_precision(dtype, root), operands, [Slot(root, root.index)])
 
 
 def _multiply(

@@ -1,5 +1,6 @@
 """A kernel step on a CPU, carried out by Triton's interpreter."""
 
+import atexit
 import ctypes
 import functools
 from collections.abc import Mapping, Sequence
@@ -30,6 +31,7 @@ def _register() -> None:
     if not native.AVAILABLE:
         raise Unsupported(native.MISSING)
     jax.ffi.register_ffi_target(_TARGET, native.extension.handler_calling(_run), platform="cpu")
+    atexit.register(native.extension.stop_calling)
 
 
 def _run(request: str, addresses: Sequence[int]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from cudnn_jax._runtime import native
+from cudnn_jax._runtime import kernels, native
 from cudnn_jax._runtime.step import digest
 from cudnn_jax._version import __version__
 
@@ -133,7 +133,8 @@ def _write(path: Path, decisions: Mapping[str, Decision]) -> None:
 
 def _cache_path(key: str) -> Path | None:
     folder = native.cache_folder()
-    return folder and folder / "tuning" / f"{digest(f'{__version__} {jax.__version__} {key}')}.json"
+    versions = __version__, jax.__version__, kernels.triton_version()
+    return folder and folder / "tuning" / f"{digest(f'{versions} {key}')}.json"
 
 
 def read_cached(key: str) -> Decision | None:

@@ -49,7 +49,7 @@ def run(call: Call, operands: Sequence[Any], gpu: jax.Device) -> Decision | None
             )
         try:
             return outcome.result()
-        except jax.errors.JaxRuntimeError as error:
+        except (jax.errors.JaxRuntimeError, ValueError) as error:  # jit's fast path has the latter.
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             return None

@@ -1,12 +1,12 @@
 """The causal convolution's public functions."""
 
-import dataclasses
 from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
 from cudnn_jax._primitive.config import Implementation
+from cudnn_jax._primitive.results import result
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops import _runs
 from cudnn_jax.ops._bound import Bound, for_backward
@@ -14,22 +14,19 @@ from cudnn_jax.ops._causal_conv1d import op
 from cudnn_jax.ops._causal_conv1d.definition import Options
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class CausalConvOutput:
     out: jax.Array
     final_state: jax.Array
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class CausalConvUpdate:
     out: jax.Array
     state: jax.Array
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class CausalConvGradients:
     """Each is like its input, and is None where that is absent."""
 
@@ -168,7 +165,7 @@ def causal_conv1d_update_forward_jax(
     inputs["state_indices"] = _runs.state_indices(state_indices, len(x), len(state))
     declared = op.update(is_indexed=inputs["state_indices"] is not None)
     call = Bound(declared, inputs, Options(check.activation("activation", activation)))
-    outputs, _ = call.forward(implementation, declared.name, return_residual=False)
+    outputs = call.outputs(implementation, declared.name)
     return CausalConvUpdate(outputs["out"], outputs["new_state"])
 
 
@@ -180,7 +177,7 @@ def _parameters(weight: Any, bias: Any, x: jax.Array) -> dict[str, Any]:
         )
     if bias is not None:
         bias = check.real("bias", bias)
-        check.exactly("bias", bias, [channels], bias.dtype, "the channels of x")
+        check.shaped("bias", bias, [channels], "the channels of x")
     return {"weight": weight.reshape(weight.shape[0], channels), "bias": bias}
 
 
@@ -201,7 +198,7 @@ def _parse(
         raise ValueError(f"x must be [B, T, D], got shape {x.shape}")
     inputs = {"x": x, **_parameters(weight, bias, x)}
     returns_state = check.flag("return_final_state", return_final_state)
-    padding_id = check.integer("padding_segment_id", padding_segment_id, -(2**31))
+    padding_id = check.padding_segment_id(padding_segment_id)
     state = None if initial_state is None else check.array("initial_state", initial_state)
 
     given = None if state is None else state.shape[1] if state.ndim == 4 else 1

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax._primitive.precision import wide
 from cudnn_jax.graph._kinds import ACTIVATIONS
+from cudnn_jax.ops._arrays import pick, shifted
 from cudnn_jax.ops._causal_conv1d.sequences import Sequences
-from cudnn_jax.ops._runs import pick, shifted
 
 
 class Options(NamedTuple):

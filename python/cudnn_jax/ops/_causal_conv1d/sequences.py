@@ -6,7 +6,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from cudnn_jax.ops._runs import Runs, pick, shifted
+from cudnn_jax.ops._arrays import pick, shifted
+from cudnn_jax.ops._runs import Runs
 
 
 @dataclasses.dataclass(frozen=True)

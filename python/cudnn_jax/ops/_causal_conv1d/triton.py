@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from cudnn_jax._primitive.declaration import Arrays, Request
 from cudnn_jax._runtime import kernels
 from cudnn_jax._runtime.step import Step, Unsupported
+from cudnn_jax.ops._arrays import pick
 from cudnn_jax.ops._causal_conv1d import definition
 from cudnn_jax.ops._causal_conv1d.definition import Options
-from cudnn_jax.ops._runs import pick
 
 WIDEST = 32
 CONTINUES, PADDING, FROM_ZEROS = 0, -1, -2
@@ -142,7 +142,7 @@ def update(arrays: Arrays, options: Options, request: Request) -> Arrays:
     if depth >= WIDEST:
         raise Unsupported(f"it takes states of fewer than {WIDEST} tokens")
     block = min(kernels.power_of_two(channels), 512)
-    step = kernels.step(
+    return request.run(
         f"{_MODULE}:update",
         arrays,
         {"out": arrays["x"], "new_state": arrays["state"]},
@@ -155,4 +155,3 @@ def update(arrays: Arrays, options: Options, request: Request) -> Arrays:
         ACTIVATION=options.activation,
         BLOCK=block,
     )
-    return request.launch(step, arrays)

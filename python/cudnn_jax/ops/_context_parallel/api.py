@@ -109,6 +109,7 @@ def context_parallel_sdpa_backward_jax(
 
     The first arguments are those of `sdpa_backward_jax`, and `options` those of the forward pass.
     """
+    options.pop("return_residual", None)
     call = arguments.parse(query, key, value, **options)
     given = call.checked_outputs(d_out, out, saved, d_saved)
     gradients = call.on_shards(

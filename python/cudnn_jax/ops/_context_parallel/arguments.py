@@ -17,6 +17,7 @@ from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._context_parallel import all_gather, all_to_all, ring
 from cudnn_jax.ops._context_parallel.shards import DIFFERENTIABLE, Context
 from cudnn_jax.ops._sdpa import arguments as sdpa_arguments
+from cudnn_jax.ops._sdpa.checks import window
 
 Run = Callable[[ModuleType, Context, Arrays], Arrays]
 
@@ -88,12 +89,7 @@ def _on_mesh(
 
 
 def _on_this_shard(run: Run, method: ModuleType, context: Context, arrays: Arrays) -> Arrays:
-    try:
-        devices = context.devices
-    except NameError:
-        raise ValueError(
-            f"axis_name must name an axis of the mesh, shard_map or pmap, got {context.axis!r}"
-        ) from None
+    devices = check.axis_size(context.axis)
     _, length, heads, _ = arrays["query"].shape
     if method is all_to_all and heads % devices:
         raise ValueError(
@@ -122,8 +118,7 @@ def parse(
     checkpoint_name: Any = "sdpa",
     **options: Any,
 ) -> Arguments:
-    if unknown := options.keys() - _OPTIONS:
-        raise TypeError(f"{min(unknown)} is not an argument of this function")
+    check.no_others(options.keys() - _OPTIONS)
     if options.get("scale") is not None:
         options["scale"] = check.number("scale", options["scale"])
     ids = {"query_segment_ids": query_segment_ids, "key_segment_ids": key_segment_ids}
@@ -153,7 +148,7 @@ def parse(
                 'local_window_size must come with method="all_to_all", '
                 'or with "all_gather" and is_causal'
             )
-        options["local_window_size"] = sdpa_arguments.window(options["local_window_size"], False)
+        options["local_window_size"] = window(options["local_window_size"], False)
     frozen = local.options
     options |= {"precision": frozen.precision, "softcap": frozen.softcap}
     context = Context(

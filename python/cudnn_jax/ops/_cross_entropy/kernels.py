@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from cudnn_jax.ops._activation_kernels import value_and_slope
-from cudnn_jax.ops._softmax_kernels import HIDDEN, LOG2_E, finite
+from cudnn_jax.ops._softmax_kernels import HIDDEN, exp, finite
 
 _BAND = tl.constexpr(16)
 
@@ -34,7 +34,7 @@ def statistics(x, weight, bias, labels, lse, picked, peaks, powers, P: tl.conste
         found = tl.sum(tl.where(tl.arange(0, T.columns)[None, :] == label[:, None], logits, 0.0), 1)
         tl.store(picked + rows, found, (label >= 0) & (label < T.columns))
         peak = tl.max(logits, 1)
-        exponentials = _exp(logits - finite(peak)[:, None])
+        exponentials = exp(logits - finite(peak)[:, None])
         at = (column // T.columns).to(tl.int64) * P.tokens + rows
         tl.store(lse + at, finite(peak) + tl.log(tl.sum(exponentials, 1)), is_real)
         if powers is not None:
@@ -63,7 +63,7 @@ def logit_gradient(x, weight, bias, labels, lse, d_lse, d_picked, first, d_logit
             left = column + half * (T.columns // 2)
             logits, slope = _logits(halves[half], bias, start + left, P)
             is_label = tl.arange(0, T.columns // 2)[None, :] == label - (start + left)
-            d = of_all * _exp(logits - shift) + tl.where(is_label, of_label, 0.0)
+            d = of_all * exp(logits - shift) + tl.where(is_label, of_label, 0.0)
             results.store([row, left], (d * slope).to(results.dtype))
 
 
@@ -204,12 +204,6 @@ def _logits(sums, bias, column, P: tl.constexpr):
     if P.vocabulary % P.tile.columns:
         logits = tl.where(columns < P.vocabulary, logits, HIDDEN)
     return logits, slope
-
-
-@triton.jit
-def _exp(x):
-    """Of a difference. Scaling its two sides first would overflow under a large negative bias."""
-    return tl.exp2(x * LOG2_E)
 
 
 @triton.jit

@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Request
-from cudnn_jax._primitive.precision import allows_tensor_cores
 from cudnn_jax._runtime import kernels
-from cudnn_jax._runtime.step import FLOATS, Unsupported
+from cudnn_jax._runtime.step import Unsupported
+from cudnn_jax.ops._arrays import pad
 from cudnn_jax.ops._cross_entropy.definition import Options
-from cudnn_jax.ops._grouped_gemm.problem import Tile
-from cudnn_jax.ops._hardware import has_hopper
+from cudnn_jax.ops._hardware import Tile, dot_precision, has_hopper
 
 _ALIGNMENT = 8  # In elements, of the rows that a descriptor steps over.
 
@@ -37,7 +36,7 @@ class Problem:
 
     @property
     def padded_vocabulary(self) -> int:
-        return rounded_up(self.vocabulary, _ALIGNMENT)
+        return kernels.round_up(self.vocabulary, _ALIGNMENT)
 
     @property
     def tiles_across(self) -> int:
@@ -47,14 +46,10 @@ class Problem:
 def prepare(arrays: Arrays, options: Options, request: Request) -> tuple[Problem, Arrays]:
     """Its labels count from the shard's first column, and are -1 if they are not among them."""
     x, vocabulary = arrays["x"], len(arrays["columns"])
-    tokens, width = math.prod(x.shape[:-1]), rounded_up(x.shape[-1], _ALIGNMENT)
-    if x.dtype.name not in FLOATS:
-        raise Unsupported(f"it has no kernel for {x.dtype}")
+    tokens, width = math.prod(x.shape[:-1]), kernels.round_up(x.shape[-1], _ALIGNMENT)
+    precision = dot_precision(x.dtype.name, options.precision)
     if max(tokens, vocabulary) > 2**30 or tokens * vocabulary > 2**42:
         raise Unsupported("it takes at most 2**30 tokens or columns, and 2**42 logits")
-    is_exact = not allows_tensor_cores(options.precision, x.dtype.name)
-    if is_exact and x.dtype != jnp.float32:
-        raise Unsupported("its products are on tensor cores, which this precision excludes")
     tile = _tile(x.dtype.itemsize, min(tokens, width), has_hopper(request.settings))
     problem = Problem(
         tokens,
@@ -63,16 +58,16 @@ def prepare(arrays: Arrays, options: Options, request: Request) -> tuple[Problem
         options.is_transposed,
         options.scale,
         options.softcap,
-        "ieee" if is_exact else "tf32",
+        precision,
         tile,
         kernels.PROCESSORS,
-        rounded_up(vocabulary, tile.columns),
+        kernels.round_up(vocabulary, tile.columns),
     )
     labels = arrays["labels"].ravel() - arrays["columns"][0]
     stored = (vocabulary, width) if options.is_transposed else (width, problem.padded_vocabulary)
     reads = {
-        "x": _padded(x.reshape(tokens, -1), (tokens, width)),
-        "weight": _padded(arrays["weight"], stored),
+        "x": pad(x.reshape(tokens, -1), (tokens, width)),
+        "weight": pad(arrays["weight"], stored),
         "labels": jnp.where((labels >= 0) & (labels < vocabulary), labels, -1),
     }
     return problem, reads | {name: arrays[name] for name in ("bias",) if name in arrays}
@@ -97,7 +92,7 @@ def launch(
     **constants: int,
 ) -> Arrays:
     """A result takes the buffer of the operand `earlier`, if there is one."""
-    step = kernels.step(
+    return request.run(
         f"cudnn_jax.ops._cross_entropy.kernels:{function}",
         reads,
         writes,
@@ -107,15 +102,6 @@ def launch(
         P=problem,
         **constants,
     )
-    return request.launch(step, reads)
-
-
-def rounded_up(size: int, unit: int) -> int:
-    return kernels.blocks(size, unit) * unit
-
-
-def _padded(x: jax.Array, shape: tuple[int, int]) -> jax.Array:
-    return jnp.pad(x, [(0, full - size) for size, full in zip(x.shape, shape, strict=True)])
 
 
 def like(x: jax.Array, padded: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from cudnn_jax._primitive.sharding import vary_together
 from cudnn_jax._runtime import kernels
 from cudnn_jax.ops._cross_entropy import definition
 from cudnn_jax.ops._cross_entropy.definition import EARLY, Options
-from cudnn_jax.ops._cross_entropy.launches import Problem, launch, like, prepare, rounded_up
+from cudnn_jax.ops._cross_entropy.launches import Problem, launch, like, prepare
 
 _STRIP_ELEMENTS, _NARROWEST_STRIP = 2**28, 2048
 _LONGEST_RUN = 4096  # Each run adds to all of the weight's gradient, so short ones are slow.
@@ -58,7 +58,7 @@ def summed_forward(arrays: Arrays, options: Options, request: Request) -> Arrays
         return {"out": definition.total(forward(arrays, options, request), counts)}
     whole, reads = prepare(arrays, options, request)
     runs = kernels.blocks(whole.tokens, _LONGEST_RUN)
-    length = rounded_up(kernels.blocks(whole.tokens, runs), whole.tile.rows)
+    length = kernels.round_up(kernels.blocks(whole.tokens, runs), whole.tile.rows)
     problem = dataclasses.replace(whole, tokens=length, summed="d_weight")
     units = _units(reads, jnp.ones(1, jnp.float32))
 

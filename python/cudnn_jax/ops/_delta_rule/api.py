@@ -1,27 +1,25 @@
 """The public functions on whole sequences."""
 
-import dataclasses
 from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
 from cudnn_jax._primitive.config import Implementation
+from cudnn_jax._primitive.results import result
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import Bound, for_backward
 from cudnn_jax.ops._delta_rule import arguments, sharded
 from cudnn_jax.ops._delta_rule.op import GATED, KIMI
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class DeltaRuleOutput:
     out: jax.Array
     final_state: jax.Array
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class DeltaRuleGradients:
     """Each is like its input, and is None where that is absent."""
 
@@ -204,7 +202,7 @@ def _forward(
 ) -> Any:
     call = arguments.attention(name, **others)
     if axis_name is None:
-        outputs, _ = call.forward(implementation, checkpoint_name, return_residual=False)
+        outputs = call.outputs(implementation, checkpoint_name)
     else:
         axis = check.string("axis_name", axis_name)
         outputs = sharded.forward(call, axis, implementation, checkpoint_name)

@@ -106,7 +106,7 @@ def _sequences(
         inputs["segment_ids"] = ids
     has_states = returns_state or state is not None
     frozen = frozen._replace(
-        padding_id=check.integer("padding_segment_id", padding_segment_id, -(2**31)),
+        padding_id=check.padding_segment_id(padding_segment_id),
         states=1 if ids is None else count[0] if has_states else 0,
         returns_state=returns_state,
     )
@@ -133,8 +133,7 @@ def _tokens(
     precision: Any = None,
     **unknown: Any,
 ) -> tuple[Arrays, Options]:
-    if unknown:
-        raise TypeError(f"{min(unknown)} is not an argument of this function")
+    check.no_others(unknown)
     inputs = {each: check.real(each, x) for each, x in tokens.items()}
     _check_shapes(name, inputs, lead)
     if gate_activation is not None:
@@ -149,7 +148,7 @@ def _tokens(
         if gate_activation not in ("softplus", "sigmoid"):
             raise ValueError(f'{each} needs gate_activation="softplus" or "sigmoid"')
         x = check.real(each, x)
-        inputs[each] = check.exactly(each, x, shape, x.dtype, "[H, K]" if shape[1:] else "[H]")
+        inputs[each] = check.shaped(each, x, shape, "[H, K]" if shape[1:] else "[H]")
     if gate_lower_bound is None:
         gate_lower_bound = DEFAULT_LOWER_BOUND
     elif gate_activation != "sigmoid":

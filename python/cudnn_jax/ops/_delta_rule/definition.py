@@ -17,8 +17,8 @@ import numpy as np
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax._primitive.precision import Frozen, wide_dtype
 from cudnn_jax._primitive.sharding import vary_together
+from cudnn_jax.ops._arrays import pick
 from cudnn_jax.ops._delta_rule.spans import CHUNK, FORGETS, Spans
-from cudnn_jax.ops._runs import pick
 
 NORM_EPSILON = 1e-6
 SMALLEST_DECAY = 1e-10

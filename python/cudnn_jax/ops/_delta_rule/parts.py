@@ -1,33 +1,30 @@
 """The public functions on parts of a sequence: one token, and the summary of many."""
 
-import dataclasses
 from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._primitive.results import result
 from cudnn_jax.ops._bound import Bound
 from cudnn_jax.ops._delta_rule import arguments
 from cudnn_jax.ops._delta_rule.op import GATED, KIMI
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class DeltaRuleUpdate:
     out: jax.Array
     state: jax.Array
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class DeltaRuleSummary:
     final_state: jax.Array
     transition: jax.Array
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class DeltaRuleReverseSummary:
     d_initial_state: jax.Array
     transition: jax.Array
@@ -163,7 +160,7 @@ def gated_delta_net_summary_backward_jax(
 
 
 def _run(call: Bound, implementation: Any) -> Arrays:
-    return call.forward(implementation, call.op.name, return_residual=False)[0]
+    return call.outputs(implementation, call.op.name)
 
 
 def _update(*inputs: Any, implementation: Any = None, **options: Any) -> DeltaRuleUpdate:

@@ -15,6 +15,7 @@ from cudnn_jax._primitive import apply, config
 from cudnn_jax._primitive.declaration import Arrays, cotangent
 from cudnn_jax._primitive.precision import wide_dtype
 from cudnn_jax._primitive.sharding import vary_together
+from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import Bound
 from cudnn_jax.ops._delta_rule import definition, op
 from cudnn_jax.ops._delta_rule.definition import Options
@@ -36,12 +37,7 @@ def forward(
     call: Bound, axis: str, implementation: config.Implementation | None, checkpoint_name: str
 ) -> Arrays:
     arrays = {name: x for name, x in call.inputs.items() if x is not None}
-    try:
-        index, devices = jax.lax.axis_index(axis), jax.lax.axis_size(axis)
-    except NameError:
-        raise ValueError(
-            f"axis_name must name an axis of shard_map, pmap or vmap, got {axis!r}"
-        ) from None
+    devices, index = check.axis_size(axis), jax.lax.axis_index(axis)
     options, kind = (
         call.options._replace(returns_state=True),
         definition.state_type(arrays, call.options),
@@ -65,7 +61,7 @@ def forward(
     entering = compose(summary["final_state"])
     start = entering + arrays["initial_state"] if "initial_state" in arrays else entering
     local = Bound(call.op, arrays | {"initial_state": start}, options)
-    outputs, _ = local.forward(implementation, checkpoint_name, return_residual=False)
+    outputs = local.outputs(implementation, checkpoint_name)
     if not is_plain:
         outputs = _send_back(context, outputs, compose(outputs["final_state"]), arrays)
     if not call.options.returns_state:

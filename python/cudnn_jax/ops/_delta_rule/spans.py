@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._runtime.kernels import blocks
-from cudnn_jax.ops._runs import Runs, pick
+from cudnn_jax.ops._arrays import pick
+from cudnn_jax.ops._runs import Runs
 
 CHUNK = 64
 CONTINUES, FORGETS, PADDING = 0, 1, 2

@@ -64,7 +64,7 @@ def update(arrays: Arrays, options: Options, request: Request) -> Arrays:
     problem = _problem(arrays, options, states=arrays["state"].shape[0])
     rows, value = arrays["key"].shape[0] * problem.heads, arrays["value"]
     out = jax.ShapeDtypeStruct((*arrays["beta"].shape, problem.value_dim), value.dtype)
-    step = kernels.step(
+    return request.run(
         f"{_KERNELS}.update:update",
         arrays,
         {"out": out, "new_state": arrays["state"]},
@@ -73,7 +73,6 @@ def update(arrays: Arrays, options: Options, request: Request) -> Arrays:
         P=problem,
         ROWS=_UPDATED_ROWS,
     )
-    return request.launch(step, arrays)
 
 
 def _pick(arrays: Arrays, *names: str) -> Arrays:
@@ -217,14 +216,13 @@ class _Launches:
             writes |= dict.fromkeys(
                 ["decayed_key", "late_key", *["decayed_query"] * has_query], tile
             )
-        step = kernels.step(
+        results = self.request.run(
             f"{_KERNELS}.prepare:prepare",
             self._chunk_reads,
             writes,
             self._chunk_grid,
             P=problem,
         )
-        results = self.request.launch(step, self._chunk_reads)
         prepared = {name.removeprefix("decayed_"): x for name, x in results.items()}
         if (spans := self.spans).is_packed:
             places = spans.starts, spans.lengths, spans.first_chunks

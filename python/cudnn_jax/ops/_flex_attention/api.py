@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax.ops import _arguments as check
+from cudnn_jax.ops._bound import for_backward
 from cudnn_jax.ops._flex_attention.intervals import LAYOUT, KeyIntervals, ends
 from cudnn_jax.ops._sdpa import arguments, calls
 from cudnn_jax.ops._sdpa.calls import SdpaGradients, SdpaOutput
@@ -92,7 +93,7 @@ def flex_attention_backward_jax(
     >>> ops.flex_attention_backward_jax(out, out, lse, q, k, v, intervals).key.shape
     (2, 256, 4, 64)
     """
-    call = _parse(query, key, value, intervals, **calls.for_backward(options))
+    call = for_backward(_parse, query, key, value, intervals, **options)
     outputs = d_out, out, saved, d_saved
     return calls.backward(call, outputs, options | {"query": query}, implementation)
 

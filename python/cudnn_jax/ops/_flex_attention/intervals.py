@@ -1,19 +1,18 @@
 """Masks as a few intervals of keys for each query."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from cudnn_jax._primitive.results import result
 from cudnn_jax.ops import _arguments as check
-from cudnn_jax.ops._sdpa import arguments
+from cudnn_jax.ops._sdpa.checks import window
 from cudnn_jax.ops._sdpa.positions import POSITION_LIMIT
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class KeyIntervals:
     """A query sees key `j` if `start <= j < stop` for any of its intervals.
 
@@ -41,7 +40,7 @@ class KeyIntervals:
     ) -> "KeyIntervals":
         """With a size of `(before, after)`, or one int for both: query `i` sees the keys from
         `i + offset - before` to `i + offset + after`."""
-        before, after = arguments.window(local_window_size, False)
+        before, after = window(local_window_size, False)
         if before is None or after is None:
             raise TypeError("local_window_size must be an int or a pair of ints, got None")
         positions, longest = _positions(queries, offset), POSITION_LIMIT - 1
@@ -53,17 +52,16 @@ class KeyIntervals:
 
         An id that returns after others begins a new document. Padding sees nothing.
         """
-        ids = check.integers("segment_ids", segment_ids)
+        ids = check.segment_ids("segment_ids", segment_ids)
         if ids.ndim not in (1, 2):
             raise ValueError(f"segment_ids must be [length] or [batch, length], got {ids.shape}")
-        padding = check.integer("padding_segment_id", padding_segment_id, -(2**31))
+        padding = check.padding_segment_id(padding_segment_id)
         ids = jnp.atleast_2d(ids)
         length = ids.shape[1]
         index = jnp.arange(length, dtype=jnp.int32)[None]
         starts = jax.lax.cummax(jnp.where(ids != jnp.roll(ids, 1, 1), index, 0), 1)
         ends = jnp.where(ids != jnp.roll(ids, -1, 1), index + 1, length)
-        is_padding = (ids if ids.dtype.itemsize > 4 else ids.astype(jnp.int32)) == padding
-        stops = jnp.where(is_padding, 0, jax.lax.cummin(ends, 1, reverse=True))
+        stops = jnp.where(ids == padding, 0, jax.lax.cummin(ends, 1, reverse=True))
         return cls(starts[:, None, :, None], stops[:, None, :, None])
 
     @classmethod

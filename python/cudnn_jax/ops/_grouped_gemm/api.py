@@ -1,6 +1,5 @@
 """The grouped products' public functions."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,14 +7,14 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from cudnn_jax._primitive.config import Implementation
+from cudnn_jax._primitive.results import result
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import Bound, for_backward
 from cudnn_jax.ops._grouped_gemm import arguments
 from cudnn_jax.ops._products import gating
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class GroupedGemmGradients:
     """Each is like its input, and is None where that is absent or holds integers."""
 
@@ -26,8 +25,7 @@ class GroupedGemmGradients:
     b_scale: jax.Array | None = None
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class GroupedGemmGluGradients:
     """Each is like its input, and is None where that is absent or holds integers."""
 

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Request
-from cudnn_jax._primitive.precision import allows_tensor_cores
 from cudnn_jax._runtime import kernels
 from cudnn_jax._runtime.step import FP8, Unsupported
 from cudnn_jax.ops._grouped_gemm import definition, tilings
@@ -21,7 +20,7 @@ from cudnn_jax.ops._grouped_gemm.problem import (
     Schedule,
     changes_along_sum,
 )
-from cudnn_jax.ops._hardware import has_hopper
+from cudnn_jax.ops._hardware import dot_precision, has_hopper
 from cudnn_jax.ops._products.op import Options
 
 _KERNELS = "cudnn_jax.ops._grouped_gemm.kernels"
@@ -125,16 +124,14 @@ class Launches:
 
     def _problem(self, schedule: Schedule, depth: int, is_fp8: bool, **others: Any) -> Problem:
         options = self.options
-        is_exact = options.factor_dtype == "float32" and not allows_tensor_cores(
-            options.precision, "float32"
-        )
+        is_wide = options.factor_dtype == "float32"
         return Problem(
             schedule,
             len(self.arrays["a"]),
             depth,
             None if is_fp8 else options.factor_dtype,
             options.product_dtype,
-            "ieee" if is_exact else "tf32",
+            dot_precision("float32", options.precision) if is_wide else "tf32",
             **others,
         )
 
@@ -169,14 +166,13 @@ class Launches:
             schedule.rows * schedule.columns * len(cleared), _ZEROS_OF_A_PROGRAM
         )
         grid = max(schedule.experts, min(clearers, 4 * kernels.PROCESSORS)), lanes
-        step = kernels.step(
+        listed = self.request.run(
             f"{_KERNELS}.jobs:schedule", given, {**lists, **cleared}, grid, S=schedule
         )
-        listed = self.request.launch(step, given)
 
         aliases = {name: f"cleared_{name}" for name in cleared}
         reads = reads | {aliases.get(name, name): x for name, x in listed.items()}
-        step = kernels.step(
+        return self.request.run(
             f"{_KERNELS}.{'hopper' if on_hopper else 'general'}:{function}",
             reads,
             writes,
@@ -185,4 +181,3 @@ class Launches:
             aliases=aliases,
             P=dataclasses.replace(problem, schedule=schedule),
         )
-        return self.request.launch(step, reads)

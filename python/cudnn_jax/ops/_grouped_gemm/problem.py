@@ -6,21 +6,13 @@ A job is one tile of a result. The first launch lists them, so the second knows 
 import dataclasses
 
 from cudnn_jax._runtime import kernels
+from cudnn_jax.ops._hardware import Tile
 from cudnn_jax.ops._lines.registers import Line
 
 SCALE_BLOCK = 128
 JOB_WORDS = 8
 """The first five are its expert, that one's first and end row, and the tile's row and column.
 Experts and rows are numbered through all lanes."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Tile:
-    rows: int
-    columns: int
-    depth: int
-    stages: int
-    warps: int
 
 
 @dataclasses.dataclass(frozen=True)

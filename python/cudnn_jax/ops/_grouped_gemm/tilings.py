@@ -4,7 +4,7 @@ Off Hopper, a tile's stages take under 100 KB of shared memory, which every supp
 """
 
 from cudnn_jax._runtime import kernels
-from cudnn_jax.ops._grouped_gemm.problem import Tile
+from cudnn_jax.ops._hardware import Tile
 
 HOPPER = Tile(rows=128, columns=256, depth=64, stages=4, warps=4)
 HOPPER_GATED = Tile(rows=128, columns=128, depth=64, stages=4, warps=4)

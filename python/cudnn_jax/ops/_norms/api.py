@@ -1,6 +1,5 @@
 """The norms' public functions."""
 
-import dataclasses
 import functools
 from collections.abc import Hashable
 from typing import Any, Unpack
@@ -11,13 +10,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._primitive.results import result
 from cudnn_jax.ops._bound import Bound, for_backward
 from cudnn_jax.ops._norms.arguments import Axes, Shared, parse, spans_lanes, summands
 from cudnn_jax.ops._norms.definition import as_given
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class NormOutput:
     """The result with `pre_add`, or with running statistics to update."""
 
@@ -28,8 +27,7 @@ class NormOutput:
     running_variance: jax.Array | None = None
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class NormGradients:
     """Each is like its input, and is None where that is absent."""
 

@@ -132,7 +132,7 @@ def _given(pre_add: Any, gate: Any, skip: Any) -> list[tuple[str, Any]]:
 
 def _like(name: str, given: Any, x: jax.Array) -> Any:
     given = check.real(name, given)
-    return check.exactly(name, given, x.shape, given.dtype, "x")
+    return check.shaped(name, given, x.shape, "x")
 
 
 def _parameter(name: str, given: Any, x: jax.Array, has_channels_last: bool) -> Any:
@@ -148,8 +148,7 @@ def _parameter(name: str, given: Any, x: jax.Array, has_channels_last: bool) -> 
 
 
 def _nothing(x: jax.Array, axes: tuple[int, ...], **unknown: Any) -> dict[str, Any]:
-    if unknown:
-        raise TypeError(f"got an unexpected keyword argument {next(iter(unknown))!r}")
+    check.no_others(unknown)
     return {}
 
 
@@ -185,13 +184,16 @@ def _batch(
                 needs = "use_running_average" if is_inference else "the other running statistic"
                 raise ValueError(f"running_{name} must be given with {needs}")
             each = check.real(f"running_{name}", each)
-            each = check.exactly(f"running_{name}", each, shape, each.dtype, "x without its axes")
+            each = check.shaped(f"running_{name}", each, shape, "x without its axes")
             each = jax.lax.stop_gradient(each).astype(wide_dtype(x))
             inputs[f"given_{name}"] = jnp.expand_dims(each, axes)
     names = () if axis_name is None else _as_tuple(axis_name)
     if not all(isinstance(each, Hashable) for each in names):
         raise TypeError(f"axis_name must be a name or a tuple of names, got {axis_name!r}")
-    return {"inputs": inputs} if is_inference else {"axis_names": names}
+    if is_inference:
+        return {"inputs": inputs}
+    check.axis_size(names)
+    return {"axis_names": names}
 
 
 _OWN_OPTIONS: dict[str, Any] = {"batch_norm": _batch, "group_norm": _groups}

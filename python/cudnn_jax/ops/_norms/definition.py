@@ -12,6 +12,7 @@ import numpy as np
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax._primitive.precision import wide
 from cudnn_jax.graph._kinds import ACTIVATIONS
+from cudnn_jax.ops._arrays import largest_magnitude
 
 ROTATION_SIZE = 16
 
@@ -134,14 +135,8 @@ def rescale(arrays: Arrays, options: Options) -> Arrays:
     y = finish(standardized(arrays | outputs), arrays, options)
     if options.is_rotated:
         y = _rotate(y)
-        outputs["amax"] = largest_magnitude(y)[..., None]
+        outputs["amax"] = largest_magnitude(y, -1)[..., None]
     return outputs | {"out": y.astype(options.out_dtype)}
-
-
-def largest_magnitude(x: jax.Array) -> jax.Array:
-    """Along the last axis. As an integer NaN is the largest, and a CPU's maximum may drop it."""
-    magnitudes = jnp.abs(jax.lax.stop_gradient(x).astype(jnp.float32))
-    return magnitudes.view(jnp.int32).max(-1, initial=0).view(jnp.float32)
 
 
 def standardized(arrays: Arrays) -> jax.Array:

@@ -1,23 +1,23 @@
 """An RMS norm that prepares its result for 4-bit quantization."""
 
-import dataclasses
 from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
 from cudnn_jax._primitive.config import Implementation
+from cudnn_jax._primitive.results import result
 from cudnn_jax.ops import _arguments as check
+from cudnn_jax.ops._arrays import largest_magnitude
 from cudnn_jax.ops._bound import Bound, for_backward
 from cudnn_jax.ops._norms import arguments
 from cudnn_jax.ops._norms.api import NormGradients
-from cudnn_jax.ops._norms.definition import ROTATION_SIZE, largest_magnitude
+from cudnn_jax.ops._norms.definition import ROTATION_SIZE
 
 _ENOUGH_RUNS = 148  # cudnn-frontend's default keeps at least this many, and we give its shapes.
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class RotatedOutput:
     out: jax.Array
     amax: jax.Array
@@ -87,7 +87,7 @@ def _over_runs(amax: jax.Array, run: int) -> jax.Array:
     if sharding.mesh.explicit_axes and sharding.shard_shape(amax.shape)[-2] % run:
         spec = jax.sharding.PartitionSpec(*sharding.spec[: len(lead)])
         amax = jax.sharding.reshard(amax, sharding.update(spec=spec))
-    return largest_magnitude(amax.reshape(*lead, rows // run, run))
+    return largest_magnitude(amax.reshape(*lead, rows // run, run), -1)
 
 
 def _parse(

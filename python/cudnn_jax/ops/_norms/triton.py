@@ -141,7 +141,7 @@ def moments(arrays: Arrays, options: Options, request: Request) -> Arrays:
     parts = written["parts"].shape[1]
     height = kernels.power_of_two(parts)
     width = min(_MERGED_AT_ONCE // height, kernels.power_of_two(columns), _WIDEST_BLOCK)
-    merge = kernels.step(
+    return results | request.run(
         f"{_MODULE}:merge",
         written,
         {"moments": types["moments"]},
@@ -153,7 +153,6 @@ def moments(arrays: Arrays, options: Options, request: Request) -> Arrays:
         TILE=(height, width),
         PARTS=parts,
     )
-    return results | request.launch(merge, written)
 
 
 def _layout(arrays: Arrays, options: Options, request: Request) -> tuple[str, Tiling]:

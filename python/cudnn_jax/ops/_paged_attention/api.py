@@ -1,6 +1,5 @@
 """The public functions for serving from a paged cache."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -9,15 +8,16 @@ from jax.typing import ArrayLike
 from cudnn_jax._primitive import apply
 from cudnn_jax._primitive import precision as precisions
 from cudnn_jax._primitive.config import Implementation
+from cudnn_jax._primitive.precision import wide_dtype
+from cudnn_jax._primitive.results import result
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._paged_attention import arguments
 from cudnn_jax.ops._paged_attention.op import KV_CACHE_UPDATE, PAGED_ATTENTION
-from cudnn_jax.ops._sdpa import arguments as sdpa_arguments
+from cudnn_jax.ops._sdpa.checks import limit, per_head, scaled, split_scale, window
 from cudnn_jax.ops._sdpa.options import Options
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class KvCache:
     """The pools after an update. `value_pool` is None if they are interleaved."""
 
@@ -87,14 +87,14 @@ def paged_attention_forward_jax(
         )
     inputs |= arguments.addresses(page_table, key_value_seq_lengths, query_offsets, tokens)
     if sinks is not None:
-        wide = sdpa_arguments.wide_dtype(query)
-        inputs["sinks"] = sdpa_arguments.per_head("sinks", sinks, (heads,), "[heads]", wide)
-    static_scale, factor = sdpa_arguments.split_scale(scale, head_dim)
-    inputs["query"] = query if factor is None else sdpa_arguments.scaled(query, factor)
-    before, after = sdpa_arguments.window(local_window_size, is_causal=True)
+        wide = wide_dtype(query)
+        inputs["sinks"] = per_head("sinks", sinks, (heads,), "[heads]", wide)
+    static_scale, factor = split_scale(scale, head_dim)
+    inputs["query"] = query if factor is None else scaled(query, factor)
+    before, after = window(local_window_size, is_causal=True)
     options = Options(
         static_scale,
-        sdpa_arguments.limit(before, inputs["page_table"].shape[1] * pool.shape[1]),
+        limit(before, inputs["page_table"].shape[1] * pool.shape[1]),
         after,
         precisions.freeze(precision),
         bottom_right=True,

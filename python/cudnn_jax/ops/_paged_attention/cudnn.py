@@ -7,11 +7,11 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Request
 from cudnn_jax._runtime.step import Unsupported
+from cudnn_jax.ops._arrays import keep
 from cudnn_jax.ops._paged_attention import tokens
 from cudnn_jax.ops._sdpa import sinks, steps
 from cudnn_jax.ops._sdpa.cudnn import layouts, modifier, parts, passes
 from cudnn_jax.ops._sdpa.options import Options
-from cudnn_jax.ops._sdpa.positions import keep
 
 
 def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:

@@ -23,7 +23,7 @@ def update(arrays: Arrays, _: None, request: Request) -> Arrays:
 
     (count, heads, key_width), value_width = arrays["key"].shape, arrays["value"].shape[2]
     aliases = {f"new_{name}": name for name in pools}
-    step = kernels.step(
+    return request.run(
         "cudnn_jax.ops._paged_attention.kernels:write_tokens",
         buffers,
         {new: arrays[old] for new, old in aliases.items()},
@@ -34,4 +34,3 @@ def update(arrays: Arrays, _: None, request: Request) -> Arrays:
         VALUE_WIDTH=value_width,
         BLOCK=_BLOCK,
     )
-    return request.launch(step, buffers)

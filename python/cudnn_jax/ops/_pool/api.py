@@ -1,12 +1,12 @@
 """Pooling's public functions."""
 
-import dataclasses
 from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
 from cudnn_jax._primitive.config import Implementation
+from cudnn_jax._primitive.results import result
 from cudnn_jax.graph._windows import Padding, PerAxis, Pooling
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import Bound, for_backward
@@ -14,8 +14,7 @@ from cudnn_jax.ops._pool import op
 from cudnn_jax.ops._pool.definition import Options
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class PoolGradients:
     x: jax.Array
 

@@ -19,7 +19,7 @@ def pull_back(name: str, arrays: Arrays, request: Request) -> Arrays:
     reads, writes = {"d_out": arrays["d_out"], "linear": linear}, {}
     if "d_bias" in request.wanted and arrays["bias"].shape == sizes[1:]:
         writes["d_bias"] = jax.ShapeDtypeStruct((tiles[0], sizes[1]), jnp.float32)
-    step = kernels.step(
+    results = request.run(
         "cudnn_jax.ops._products.kernels:through_activation",
         reads,
         {"d_linear": linear, **writes},
@@ -29,5 +29,4 @@ def pull_back(name: str, arrays: Arrays, request: Request) -> Arrays:
         TILE=_TILE,
         ACTIVATION=name,
     )
-    results = request.launch(step, reads)
     return results | {each: results[each].sum(0).astype(arrays["bias"].dtype) for each in writes}

@@ -1,6 +1,5 @@
 """The checks that these ops share, and the way from checked arguments to the primitive."""
 
-import dataclasses
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from cudnn_jax._primitive import precision as precisions
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.declaration import Arrays, Op
+from cudnn_jax._primitive.results import result
 from cudnn_jax._runtime.step import FP8
 from cudnn_jax.graph._kinds import ACTIVATIONS
 from cudnn_jax.ops import _arguments as check
@@ -18,8 +18,7 @@ from cudnn_jax.ops._bound import Bound
 from cudnn_jax.ops._products.op import Activation, Options
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class ScaledOutput:
     """The result with `return_amax`."""
 

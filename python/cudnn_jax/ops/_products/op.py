@@ -14,6 +14,7 @@ from cudnn_jax._primitive.precision import Frozen, wide
 from cudnn_jax._primitive.sharding import explicit_sharding
 from cudnn_jax._runtime.step import FP8, Unsupported
 from cudnn_jax.graph._rewriting import fused
+from cudnn_jax.ops._arrays import largest_magnitude
 from cudnn_jax.ops._products import activation, cublas
 
 
@@ -158,7 +159,9 @@ def _finish(linear: Arrays, out_scale: jax.Array | None, options: Options) -> Ar
     (y,) = (
         [options.activation.function(*linear.values())] if options.activation else linear.values()
     )
-    largest = amax(y)
+    # On a GPU the plain maximum keeps NaN, and it is what cuDNN and cuBLAS fuse.
+    on_cpu = options.is_for_xla and jax.default_backend() == "cpu"
+    largest = largest_magnitude(y) if on_cpu else amax(y)
     if out_scale is not None:
         y = wide(y) * (1 / out_scale)
     return {"out": saturated(y, options.out_dtype), "amax": largest}

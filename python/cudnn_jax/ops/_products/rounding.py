@@ -53,7 +53,7 @@ def _launch(arrays: Arrays, dtype: str, request: Request) -> Arrays:
     types = jax.eval_shape(functools.partial(_define, dtype=dtype), arrays)
     types["amax"] = jax.ShapeDtypeStruct((programs,), jnp.float32)
     reads = {"x": x, "scale": arrays["scale"].reshape(1)}
-    step = kernels.step(
+    found = request.run(
         "cudnn_jax.ops._products.kernels:round_to_fp8",
         reads,
         {name: types[name] for name in request.wanted},
@@ -63,6 +63,4 @@ def _launch(arrays: Arrays, dtype: str, request: Request) -> Arrays:
         TILE=_TILE,
         LARGEST=float(jnp.finfo(dtype).max),
     )
-    return {
-        name: y.max() if name == "amax" else y for name, y in request.launch(step, reads).items()
-    }
+    return {name: y.max() if name == "amax" else y for name, y in found.items()}

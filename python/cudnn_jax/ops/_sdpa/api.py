@@ -7,6 +7,7 @@ import jax
 from jax.typing import ArrayLike
 
 from cudnn_jax._primitive.config import Implementation
+from cudnn_jax.ops._bound import for_backward
 from cudnn_jax.ops._sdpa import arguments, calls
 from cudnn_jax.ops._sdpa.calls import SdpaGradients, SdpaOutput
 from cudnn_jax.ops._sdpa.op import SDPA
@@ -190,7 +191,7 @@ def sdpa_backward_jax(
       **options: those that the forward pass was given. With dropout, the implementation, the
         config and the sharding must be the forward pass's too, or the mask is another.
     """
-    call = arguments.parse(query, key, value, bias, mask, **calls.for_backward(options))
+    call = for_backward(arguments.parse, query, key, value, bias, mask, **options)
     scales = {
         "query": d_query_scale,
         "key": d_key_scale,

@@ -1,8 +1,6 @@
 """From attention's public arguments to its declared inputs and frozen options."""
 
 import dataclasses
-import math
-import operator
 from typing import Any
 
 import jax
@@ -10,9 +8,18 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive import precision as precisions
 from cudnn_jax._primitive.declaration import Arrays, Op
+from cudnn_jax._primitive.precision import wide_dtype
 from cudnn_jax._runtime.step import FP8
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._sdpa import dropout, fp8, positions
+from cudnn_jax.ops._sdpa.checks import (
+    check_heads,
+    limit,
+    per_head,
+    scaled,
+    split_scale,
+    window,
+)
 from cudnn_jax.ops._sdpa.op import SDPA, with_terms
 from cudnn_jax.ops._sdpa.options import Options
 from cudnn_jax.ops._sdpa.positions import POSITION_LIMIT
@@ -105,8 +112,7 @@ def parse(
     precision: Any = None,
     **unknown: Any,
 ) -> Arguments:
-    if unknown:
-        raise TypeError(f"{next(iter(unknown))} is not an argument of this function")
+    check.no_others(unknown)
     inputs = {
         name: check.array(name, x) for name, x in (("query", query), ("key", key), ("value", value))
     }
@@ -168,7 +174,7 @@ def parse(
         softcap=None if softcap is None else check.positive("softcap", softcap),
         score_mod=traced_mod,
         dropout_rate=rate,
-        padding_segment_id=check.integer("padding_segment_id", padding_segment_id, -(2**31)),
+        padding_segment_id=check.padding_segment_id(padding_segment_id),
         max_segments=None
         if max_segments is None
         else check.integer("max_segments", max_segments, 1),
@@ -182,48 +188,8 @@ def parse(
 
 def parse_sparse(op: Op, query: Any, key: Any, value: Any, **options: Any) -> Arguments:
     """The sparse forms have masks of their own, and no FP8."""
-    if unknown := options.keys() - _SPARSE_OPTIONS:
-        raise TypeError(f"{min(unknown)} is not an argument of this function")
+    check.no_others(options.keys() - _SPARSE_OPTIONS)
     return dataclasses.replace(parse(check.real("query", query), key, value, **options), form=op)
-
-
-def wide_dtype(query: jax.Array) -> jnp.dtype:
-    """That of the logits and the log-sum-exp."""
-    return jnp.dtype(jnp.float64 if query.dtype == jnp.float64 else jnp.float32)
-
-
-def scaled(x: jax.Array, factor: jax.Array) -> jax.Array:
-    wide = jnp.promote_types(x.dtype, jnp.float32)
-    return (x.astype(wide) * factor.astype(wide)).astype(x.dtype)
-
-
-def check_heads(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
-    if query.ndim not in (3, 4):
-        raise ValueError(
-            "query must be [batch, length, heads, head_dim] or [length, heads, head_dim], "
-            f"got shape {query.shape}. Use jax.vmap for further batch dimensions."
-        )
-    if query.dtype.name not in (dtypes := check.REALS + FP8):
-        raise TypeError(f"query must have one of the dtypes {dtypes}, got {query.dtype}")
-    for name, x in (("key", key), ("value", value)):
-        if x.dtype != query.dtype:
-            raise TypeError(f"{name} must have the dtype of query, {query.dtype}, got {x.dtype}")
-    if (
-        key.ndim != query.ndim
-        or key.shape[:-3] + key.shape[-1:] != query.shape[:-3] + query.shape[-1:]
-    ):
-        raise ValueError(
-            f"key must have the rank, batch and head_dim of query {query.shape}, got {key.shape}"
-        )
-    if value.shape[:-1] != key.shape[:-1]:
-        raise ValueError(
-            f"value must have the batch, length and heads of key {key.shape}, got {value.shape}"
-        )
-    if key.shape[-2] == 0 or query.shape[-2] % key.shape[-2]:
-        raise ValueError(
-            f"key must have a number of heads that divides query's {query.shape[-2]}, "
-            f"got {key.shape[-2]}"
-        )
 
 
 def _bias(bias: Any) -> jax.Array:
@@ -269,9 +235,7 @@ def _segments(query_ids: Any, key_ids: Any, batch: int, queries: int, keys: int)
         ("key", query_ids if key_ids is None else key_ids, keys),
     ):
         name = f"{side}_segment_ids"
-        ids = check.integers(name, ids)
-        wide = jnp.int32 if ids.dtype.itemsize <= 4 else jnp.int64
-        segments[f"{side}_segments"] = _per_token(name, ids.astype(wide), batch, length)
+        segments[f"{side}_segments"] = _per_token(name, check.segment_ids(name, ids), batch, length)
     return segments
 
 
@@ -281,13 +245,6 @@ def _per_token(name: str, x: jax.Array, batch: int, length: int) -> jax.Array:
             f"{name} must have shape [batch, length] = {(batch, length)}, got {x.shape}"
         )
     return jnp.broadcast_to(x, (batch, length))
-
-
-def per_head(name: str, x: Any, shape: tuple[int, ...], layout: str, dtype: Any) -> jax.Array:
-    x = check.array(name, x)
-    if x.dtype.name not in check.REALS:
-        raise TypeError(f"{name} must have one of the dtypes {check.REALS}, got {x.dtype}")
-    return check.broadcastable(name, x, shape, layout).astype(dtype)
 
 
 def _fp8_scales(query: jax.Array, **scales: Any) -> Arrays:
@@ -307,40 +264,3 @@ def _dropout_rate(rate: Any) -> float:
     if not 0 <= (number := check.number("dropout_rate", rate)) < 1:
         raise ValueError(f"dropout_rate must be at least 0 and less than 1, got {rate!r}")
     return number
-
-
-def split_scale(scale: Any, head_dim: int) -> tuple[float, jax.Array | None]:
-    """The part that is static, and the part that is traced."""
-    if scale is None:
-        return 1 / math.sqrt(head_dim or 1), None
-    if isinstance(scale, jax.core.Tracer) and scale.shape == ():
-        return 1.0, jnp.asarray(scale)
-    return check.number("scale", scale), None
-
-
-def window(size: Any, is_causal: Any) -> tuple[int | None, int | None]:
-    """How many keys a query sees before and after its own position."""
-    before, after = _window(size)
-    return before, min(after or 0, 0) if check.flag("is_causal", is_causal) else after
-
-
-def _window(size: Any) -> tuple[int | None, int | None]:
-    if size is None:
-        return None, None
-    try:
-        before, after = map(
-            operator.index, size if isinstance(size, tuple | list) else (size, size)
-        )
-    except (TypeError, ValueError):
-        raise TypeError(
-            "local_window_size must be an int or a pair of ints (keys before, keys after), "
-            f"known while tracing, got {size!r}"
-        ) from None
-    return max(before, -POSITION_LIMIT), max(after, -POSITION_LIMIT)
-
-
-def limit(reach: int | None, length: int) -> int | None:
-    """Drops a limit that hides nothing, so that the call gets the plainer kernel."""
-    if reach is None or (isinstance(length, int) and reach >= length - 1):
-        return None
-    return reach

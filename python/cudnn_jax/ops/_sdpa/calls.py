@@ -1,6 +1,5 @@
 """From attention's checked arguments to its results. Its sparse forms come this way too."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,13 +9,14 @@ import jax.numpy as jnp
 from cudnn_jax._primitive import apply
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._primitive.results import result
 from cudnn_jax._primitive.sharding import as_gradient_of
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._sdpa import arguments, fp8
+from cudnn_jax.ops._sdpa.checks import scaled
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class SdpaOutput:
     """The result where statistics are asked for. They have no gradient, and are None otherwise."""
 
@@ -25,8 +25,7 @@ class SdpaOutput:
     amax: jax.Array | None = None
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class SdpaGradients:
     """Each has the shape of its input, and is None where that input is absent."""
 
@@ -70,12 +69,6 @@ def forward(
     return (out, call.as_given(outputs["lse"])) if return_residual else out
 
 
-def for_backward(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The backward function takes all the forward's options, and has no use for some."""
-    unused = ("return_max_logit", "checkpoint_name")
-    return {name: x for name, x in options.items() if name not in unused}
-
-
 def backward(
     call: arguments.Arguments,
     outputs: tuple[Any, Any, Any, Any],
@@ -97,7 +90,7 @@ def backward(
 
     d_query = call.as_given(gradients["query"])
     if call.query_factor is not None and not fp8.is_fp8(d_query):
-        d_query = as_gradient_of(jnp.asarray(query), arguments.scaled(d_query, call.query_factor))
+        d_query = as_gradient_of(jnp.asarray(query), scaled(d_query, call.query_factor))
     return SdpaGradients(
         query=d_query,
         key=call.as_given(gradients["key"]),

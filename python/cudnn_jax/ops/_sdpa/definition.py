@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax._primitive.precision import wide_dtype
+from cudnn_jax.ops._arrays import keep
 from cudnn_jax.ops._sdpa import dropout, fp8, positions, scores, sinks
 from cudnn_jax.ops._sdpa.options import Options, hides
-from cudnn_jax.ops._sdpa.positions import keep
 
 
 def forward(arrays: Arrays, options: Options) -> Arrays:

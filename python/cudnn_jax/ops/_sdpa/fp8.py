@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax._runtime.step import FP8
+from cudnn_jax.ops._arrays import largest_magnitude
 
 INPUTS = ("query", "key", "value")
 
@@ -28,7 +29,7 @@ def forward(attend: Callable[[Arrays], Arrays], arrays: Arrays, wide: Any) -> Ar
         return attend(arrays)
     results = attend(arrays | _widened(arrays, INPUTS, wide))
     out = _stored(results["out"], arrays["out_scale"], arrays["query"].dtype)
-    return results | {"out": out, "amax": amax(results["out"])}
+    return results | {"out": out, "amax": largest_magnitude(results["out"])}
 
 
 def backward(attend: Callable[[Arrays], Arrays], arrays: Arrays, wide: Any) -> Arrays:
@@ -42,17 +43,13 @@ def backward(attend: Callable[[Arrays], Arrays], arrays: Arrays, wide: Any) -> A
         terms = d_real * arrays[name].astype(jnp.float32)
         is_unused = (d_real == 0) | (arrays[name] == 0)  # The other may be NaN, in padding.
         gradients[f"d_{name}_scale"] = jnp.where(is_unused, 0, terms).sum()
-    amaxes = [amax(real[f"d_{name}"]) for name in INPUTS]
+    amaxes = [largest_magnitude(real[f"d_{name}"]) for name in INPUTS]
     return real | gradients | {"d_gradient_scales": with_room_for_d_out(amaxes)}
 
 
 def with_room_for_d_out(amaxes: list[jax.Array]) -> jax.Array:
     """The gradients' largest magnitudes travel as the cotangent of their scales."""
     return jnp.pad(jnp.stack(amaxes), (0, 1))
-
-
-def amax(x: jax.Array) -> jax.Array:
-    return jax.lax.stop_gradient(jnp.abs(x).max(initial=0)).astype(jnp.float32)
 
 
 def _widened(arrays: Arrays, names: tuple[str, ...], wide: Any) -> Arrays:
@@ -63,4 +60,6 @@ def _stored(x: jax.Array, scale: jax.Array, dtype: Any) -> jax.Array:
     """Saturates, as cuDNN does. Like rounding, that is not differentiated."""
     x, largest = x.astype(jnp.float32) / scale, float(jnp.finfo(dtype).max)
     fixed = jax.lax.stop_gradient(x)
-    return (jnp.clip(fixed, -largest, largest) + (x - fixed)).astype(dtype)
+    return (jnp.clip(fixed, -largest, largest) + jnp.where(jnp.isinf(fixed), 0, x - fixed)).astype(
+        dtype
+    )

@@ -2,42 +2,15 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 
-from cudnn_jax._primitive.config import Settings
 from cudnn_jax._primitive.declaration import Arrays, Op, Pass
-from cudnn_jax._primitive.launcher import is_symbolic
-from cudnn_jax.ops._sdpa import definition
+from cudnn_jax.ops._sdpa import definition, preference
 from cudnn_jax.ops._sdpa.cudnn import passes as cudnn
-from cudnn_jax.ops._sdpa.options import Options
-from cudnn_jax.ops._sdpa.triton import hopper, sight
 from cudnn_jax.ops._sdpa.triton import passes as triton
-
-_SHORTEST_SKIPPED = 512  # Below it a mask has too few blocks to pay for their plan.
-_SHORTEST_FLOAT32 = 512  # cuDNN's float32 kernel is slow, but ours is tuned for long rows only.
-
-
-def _prefers(arrays: Mapping[str, Any], options: Options, settings: Settings) -> str:
-    (batch, queries, _, _), keys = arrays["query"].shape, arrays["key"].shape[1]
-    if is_symbolic([arrays["query"], arrays["key"]]):
-        return "cudnn"
-    if arrays["query"].dtype == jnp.float32 and queries >= _SHORTEST_FLOAT32:
-        return "triton"
-    if hopper.serves(arrays, options, settings) and sight.band(arrays, options) is not None:
-        return "triton"
-    # cuDNN takes one bias and computes every tile under it, so masks are best left to ours.
-    shapes = [arrays[name].shape for name in ("mask", "bias") if name in arrays]
-    if shapes and "query_segments" in arrays:
-        shapes.append((batch, 1, queries, keys))
-    elif "mask" not in arrays:
-        return "cudnn"
-    joint = list(map(max, *shapes, (1,) * 4))
-    is_larger = math.prod(joint) > max(map(math.prod, shapes))
-    return "triton" if is_larger or min(joint[2:]) >= _SHORTEST_SKIPPED else "cudnn"
 
 
 def _with_runs(attend: Callable[..., Arrays]) -> Callable[..., Arrays]:
@@ -94,7 +67,7 @@ SDPA = Op(
         _with_runs(definition.backward),
         {"cudnn": _with_runs(cudnn.backward), "triton": triton.backward},
     ),
-    prefers=_prefers,
+    prefers=preference.prefers,
 )
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax.ops._arrays import keep
 from cudnn_jax.ops._sdpa import blocks
 from cudnn_jax.ops._sdpa.options import Options
 
@@ -32,14 +33,6 @@ def real_tokens(side: Side, arrays: Arrays, options: Options) -> jax.Array | Non
 
 def within(lengths: jax.Array, size: int) -> jax.Array:
     return jnp.arange(size)[None] < lengths[:, None]
-
-
-def keep(real: jax.Array | None, x: jax.Array, otherwise: jax.typing.ArrayLike = 0) -> jax.Array:
-    """`x` `[batch, length, ...]` at the real tokens. A product would not stop a NaN."""
-    if real is None:
-        return x
-    real = jnp.expand_dims(real, range(real.ndim, x.ndim))
-    return jnp.where(real, x, jnp.asarray(otherwise, x.dtype))
 
 
 def without_padding(arrays: Arrays, options: Options) -> Arrays:

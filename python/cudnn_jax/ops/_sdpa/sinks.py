@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax.ops._arrays import keep
 from cudnn_jax.ops._sdpa.options import Options, sum_to_shape
-from cudnn_jax.ops._sdpa.positions import keep, real_tokens
+from cudnn_jax.ops._sdpa.positions import real_tokens
 
 
 def merge(*parts: tuple[jax.Array | None, jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -3,7 +3,7 @@
 import jax
 
 from cudnn_jax._primitive.precision import wide
-from cudnn_jax.ops._runs import pick
+from cudnn_jax.ops._arrays import pick
 
 
 def listed(keys: jax.Array, indices: jax.Array) -> jax.Array:

@@ -69,7 +69,7 @@ def positions(
     segment_ids: Any, padding_segment_id: Any, shape: tuple[int, ...]
 ) -> jax.Array | None:
     """Each token's position in its run of equal ids, or -1 for padding. None with no ids."""
-    padding_id = check.integer("padding_segment_id", padding_segment_id, -(2**31))
+    padding_id = check.padding_segment_id(padding_segment_id)
     ids, _ = _runs.parse(segment_ids, None, shape, None, returns_state=False)
     if ids is None:
         return None

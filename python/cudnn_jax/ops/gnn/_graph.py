@@ -152,6 +152,15 @@ class CscGraph:
         return graph
 
 
+jax.export.register_pytree_node_serialization(
+    CscGraph,
+    serialized_name="cudnn_jax.CscGraph",
+    serialize_auxdata=lambda sources: str(sources).encode(),
+    deserialize_auxdata=int,
+    from_children=lambda aux_data, children: CscGraph.tree_unflatten(aux_data, children),
+)
+
+
 def operands(graph: Any) -> Arrays:
     """Checked again, since `jax.tree.map` can make a graph of anything."""
     if not isinstance(graph, CscGraph):

@@ -1,6 +1,5 @@
 """Aggregation over a graph whose edges have types."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -10,17 +9,18 @@ from jax.typing import ArrayLike
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.declaration import Arrays, Op
 from cudnn_jax._primitive.precision import wide_dtype
+from cudnn_jax._primitive.results import result
 from cudnn_jax.ops import _arguments as check
+from cudnn_jax.ops._arrays import take
 from cudnn_jax.ops._bound import Bound
 from cudnn_jax.ops.gnn import _calls
-from cudnn_jax.ops.gnn._edges.ends import DIMS, Ends, take
+from cudnn_jax.ops.gnn._edges.ends import DIMS, Ends
 from cudnn_jax.ops.gnn._edges.passes import passes
 from cudnn_jax.ops.gnn._edges.plain import Edges
 from cudnn_jax.ops.gnn._graph import CscGraph, operands, types_of_edges
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class BasisGradients:
     node_features: jax.Array
     weights_comb: jax.Array | None
@@ -111,7 +111,7 @@ def agg_hg_basis_post_forward_jax(
         raise ValueError(f"graph's {nodes} destinations times {types} edge types exceed 2**30")
     inputs["edge_types"] = types_of_edges(edge_types, graph, types)
     options = Options(types, check.flag("norm_by_edge_type", norm_by_edge_type))
-    out = Bound(BASIS, inputs, options).forward(implementation, checkpoint_name, False)[0]["out"]
+    out = Bound(BASIS, inputs, options).outputs(implementation, checkpoint_name)["out"]
     if check.flag("concat_own", concat_own):
         _calls.require_first_rows(x, nodes, "concat_own must be False")
         own = x if len(x) == nodes else _calls.unsharded_rows(x)[:nodes]

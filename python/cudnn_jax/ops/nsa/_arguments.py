@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from cudnn_jax.ops import _arguments as check
-from cudnn_jax.ops._sdpa.arguments import check_heads
+from cudnn_jax.ops._sdpa.checks import check_heads
 from cudnn_jax.ops._sparse.sequences import Sequences, tokens
 
 

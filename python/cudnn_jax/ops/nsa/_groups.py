@@ -82,5 +82,8 @@ class Groups:
     ) -> Step:
         """A GPU with less shared memory gets fewer stages."""
         problems = (dataclasses.replace(self, stages=n) for n in range(self.stages, 0, -1))
-        steps = (kernels.step(name, reads, writes, [programs], P=each) for each in problems)
-        return kernels.one_of(dataclasses.replace(each, zeroed=zeroed) for each in steps)
+        steps = (
+            kernels.step(name, reads, writes, [programs], zeroed=zeroed, P=each)
+            for each in problems
+        )
+        return kernels.one_of(steps)

@@ -1,12 +1,11 @@
 """Where a chunk's tokens lie, and what the options make of them."""
 
-import math
-
 import triton
 import triton.language as tl
 
 from cudnn_jax.ops._activation_kernels import value_and_slope
 from cudnn_jax.ops._delta_rule import definition, problem, spans
+from cudnn_jax.ops._softmax_kernels import LOG2_E
 
 CHUNK = tl.constexpr(spans.CHUNK)
 LEVELS = tl.constexpr(spans.CHUNK.bit_length() - 1)
@@ -15,7 +14,6 @@ BETA, QUERY_NORM, KEY_NORM, SUM, QUERY, KEY, LATE_KEY = map(tl.constexpr, proble
 _CHUNK_WORDS = tl.constexpr(problem.CHUNK_WORDS)
 _NORM_EPSILON = tl.constexpr(definition.NORM_EPSILON)
 _SMALLEST_DECAY = tl.constexpr(definition.SMALLEST_DECAY)
-_LOG2_E = tl.constexpr(math.log2(math.e))
 # Its exponential is 0 in float32, and a chunk's sum of it is still precise.
 _NO_TRACE = tl.constexpr(-110.0)
 
@@ -139,7 +137,7 @@ def gates(gate, a_log, dt_bias, first, head, marks, P: tl.constexpr):
     )
     counts = (marks == CONTINUES) & ~(value < _NO_TRACE)
     value = tl.where(counts, value, tl.where(marks == PADDING, 0.0, _NO_TRACE))
-    return value * _LOG2_E, tl.where(counts, by_gate, 0.0), tl.where(counts, by_a_log, 0.0)
+    return value * LOG2_E, tl.where(counts, by_gate, 0.0), tl.where(counts, by_a_log, 0.0)
 
 
 @triton.jit

@@ -17,6 +17,15 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from cudnn_jax.ops._grouped_gemm.kernels import jobs as job_list
 from cudnn_jax.ops._grouped_gemm.kernels.general import gated
+from cudnn_jax.ops._hopper_kernels import (
+    as_block_of,
+    barriers,
+    in_registers,
+    load,
+    packed,
+    swizzled,
+    unpacked,
+)
 
 _SIDE = gl.constexpr(64)
 _HALVES, _QUARTERS = gl.constexpr(2), gl.constexpr(4)
@@ -72,8 +81,8 @@ def _run(jobs, counts, lefts, rights, results, terms, P: gl.constexpr):
     ring = _Ring(
         _blocks(lefts[0].dtype, STAGES * _HALVES),
         _blocks(lefts[0].dtype, STAGES * _QUARTERS),
-        _barriers(STAGES, 1),
-        _barriers(STAGES, _HALVES),
+        barriers(STAGES, 1),
+        barriers(STAGES, _HALVES),
     )
     hopper.fence_async_shared()
     count = gl.load(counts + gl.program_id(1))
@@ -89,28 +98,9 @@ def _run(jobs, counts, lefts, rights, results, terms, P: gl.constexpr):
     )
 
 
-@gluon.constexpr_function
-def _in_registers(width):
-    """As a warpgroup's tensor cores leave their sums."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
-
-
-@gluon.constexpr_function
-def _swizzled(rank):
-    return gl.NVMMASharedLayout(128, 16, rank=rank)
-
-
 @gluon.jit
 def _blocks(dtype: gl.constexpr, COUNT: gl.constexpr):
-    return gl.allocate_shared_memory(dtype, [COUNT, _SIDE, _SIDE], _swizzled(2))
-
-
-@gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for number in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(number), ARRIVALS)
-    return barriers
+    return gl.allocate_shared_memory(dtype, [COUNT, _SIDE, _SIDE], swizzled(2))
 
 
 @gluon.jit
@@ -126,7 +116,7 @@ def _rows(x, WIDTH: gl.constexpr):
         [_FAR + 1, _FAR + 1, _FAR, WIDTH],
         [2**34 - WIDTH, WIDTH, WIDTH, 1],
         [1, 1, _SIDE, _SIDE],
-        _swizzled(4),
+        swizzled(4),
     )
 
 
@@ -138,7 +128,7 @@ def _until(end, row, column):
 @gluon.jit
 def _matrices(x, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr):
     return tma.make_tensor_descriptor(
-        x, [COUNT, HEIGHT, WIDTH], [HEIGHT * WIDTH, WIDTH, 1], [1, _SIDE, _SIDE], _swizzled(3)
+        x, [COUNT, HEIGHT, WIDTH], [HEIGHT * WIDTH, WIDTH, 1], [1, _SIDE, _SIDE], swizzled(3)
     )
 
 
@@ -148,11 +138,6 @@ def _weights(x, NUMBER: gl.constexpr, P: gl.constexpr):
         return _matrices(x, P.matrices[NUMBER], P.schedule.columns, P.depth)
     else:
         return _matrices(x, P.matrices[NUMBER], P.depth, P.schedule.columns)
-
-
-@gluon.jit
-def _as_block_of(descriptor, block):
-    return block._reinterpret(block.dtype, descriptor.block_shape, descriptor.layout)
 
 
 @gluon.jit
@@ -194,22 +179,17 @@ def _copy_stage(ring, stage, job, step, left, rights, WEIGHT: gl.constexpr, P: g
             at = _until(end, start + k, row + half * _SIDE)
         else:
             at = _until(end, row + half * _SIDE, k)
-        _load(left, at, is_full, ring.left.index(stage * _HALVES + half))
+        load(left, at, is_full, ring.left.index(stage * _HALVES + half))
     for quarter in gl.static_range(_QUARTERS):
         block, n = ring.right.index(stage * _QUARTERS + quarter), column + quarter * _SIDE
         if P.schedule.weight_rows:
-            _load(rights[0], _until(end, start + k, n), is_full, block)
+            load(rights[0], _until(end, start + k, n), is_full, block)
         elif P.gating is not None and quarter >= 2:
-            _load(rights[1], (expert % P.matrices[1], k, n - 2 * _SIDE), is_full, block)
+            load(rights[1], (expert % P.matrices[1], k, n - 2 * _SIDE), is_full, block)
         elif P.is_transposed:
-            _load(rights[WEIGHT], (expert % P.matrices[WEIGHT], n, k), is_full, block)
+            load(rights[WEIGHT], (expert % P.matrices[WEIGHT], n, k), is_full, block)
         else:
-            _load(rights[WEIGHT], (expert % P.matrices[WEIGHT], k, n), is_full, block)
-
-
-@gluon.jit
-def _load(descriptor, at, is_full, block):
-    tma.async_copy_global_to_shared(descriptor, at, is_full, _as_block_of(descriptor, block))
+            load(rights[WEIGHT], (expert % P.matrices[WEIGHT], k, n), is_full, block)
 
 
 @gluon.jit
@@ -218,7 +198,7 @@ def _multiply(
 ):
     S: gl.constexpr = P.schedule
     done = 0
-    sums = gl.zeros([_SIDE, _QUARTERS * _SIDE], gl.float32, _in_registers(_QUARTERS * _SIDE))
+    sums = gl.zeros([_SIDE, _QUARTERS * _SIDE], gl.float32, in_registers(_QUARTERS * _SIDE))
     # The first result is that of no job, and lies beyond every bound.
     zero = gl.to_tensor(0)
     earlier = zero + P.lanes * S.experts, zero, zero, zero, zero
@@ -262,7 +242,7 @@ def _begin_step(ring, done, sums, ADDS: gl.constexpr, HALF: gl.constexpr, P: gl.
 
 @gluon.jit
 def _reshaped(blocks, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr):
-    return blocks._reinterpret(blocks.dtype, [COUNT, HEIGHT, WIDTH], _swizzled(2))
+    return blocks._reinterpret(blocks.dtype, [COUNT, HEIGHT, WIDTH], swizzled(2))
 
 
 @gluon.jit
@@ -279,7 +259,7 @@ def _router_weights(router_weight, job, HALF: gl.constexpr):
     if router_weight is None:
         return 1.0
     else:
-        rows = row + HALF * _SIDE + gl.arange(0, _SIDE, gl.SliceLayout(1, _in_registers(_SIDE)))
+        rows = row + HALF * _SIDE + gl.arange(0, _SIDE, gl.SliceLayout(1, in_registers(_SIDE)))
         return gl.load(router_weight + rows, rows < end, 0.0).to(gl.float32)[:, None]
 
 
@@ -299,7 +279,7 @@ def _bias(bias, job, OFFSET: gl.constexpr, P: gl.constexpr):
     else:
         expert, _, _, _, column = job
         columns = (
-            column + OFFSET + gl.arange(0, 2 * _SIDE, gl.SliceLayout(0, _in_registers(2 * _SIDE)))
+            column + OFFSET + gl.arange(0, 2 * _SIDE, gl.SliceLayout(0, in_registers(2 * _SIDE)))
         )
         at = bias + expert.to(gl.int64) * P.schedule.columns + columns
         return gl.load(at, columns < P.schedule.columns, 0.0)
@@ -308,34 +288,23 @@ def _bias(bias, job, OFFSET: gl.constexpr, P: gl.constexpr):
 @gluon.jit
 def _halves(x):
     left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
-    LAYOUT: gl.constexpr = _in_registers(x.shape[1] // 2)
+    LAYOUT: gl.constexpr = in_registers(x.shape[1] // 2)
     return gl.convert_layout(left, LAYOUT, True), gl.convert_layout(right, LAYOUT, True)
 
 
 @gluon.jit
 def _rounded(sums, biases, dtype: gl.constexpr):
-    """The quarters, as pairs in 32 bits. Across a loop, a lone 16-bit number takes a register."""
+    """The quarters, packed."""
     halves, quarters = _halves(sums), ()
     for half in gl.static_range(2):
         x = halves[half]
         if len(biases[half].shape):
             x += biases[half].to(gl.float32)[None, :]
         quarters += _halves(x)
-    PACK: gl.constexpr = f"cvt.rn.{'bf16' if dtype == gl.bfloat16 else 'f16'}x2.f32 $0, $2, $1;"
     pairs = ()
     for quarter in gl.static_range(_QUARTERS):
-        numbers = quarters[quarter].reshape(_SIDE, _SIDE // 2, 2).split()
-        pairs += (gl.inline_asm_elementwise(PACK, "=r,f,f", numbers, gl.int32, True, 1),)
+        pairs += (packed(quarters[quarter], dtype),)
     return pairs
-
-
-@gluon.jit
-def _unpacked(pairs, dtype: gl.constexpr):
-    low, high = gl.inline_asm_elementwise(
-        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (gl.int16, gl.int16), False, 1
-    )
-    bits = gl.convert_layout(gl.join(low, high).reshape(_SIDE, _SIDE), _in_registers(_SIDE), True)
-    return bits.to(dtype, bitcast=True)
 
 
 @gluon.jit
@@ -345,13 +314,13 @@ def _finish(
     expert, _, end, row, column = job
     row += HALF * _SIDE
     if P.gating is None:
-        x, column = _unpacked(held[QUARTER], staging.dtype), column + QUARTER * _SIDE
+        x, column = unpacked(held[QUARTER], staging.dtype), column + QUARTER * _SIDE
         at = (expert, row, column) if P.schedule.weight_rows else _until(end, row, column)
         _store(results[0], at, x, staging.index(QUARTER % 2))
     else:
         PAIR: gl.constexpr = QUARTER // 2
         at = _until(end, row, column + PAIR * _SIDE)
-        gate, up = _unpacked(held[PAIR], staging.dtype), _unpacked(held[2 + PAIR], staging.dtype)
+        gate, up = unpacked(held[PAIR], staging.dtype), unpacked(held[2 + PAIR], staging.dtype)
         # Stores take the two blocks in turn.
         if QUARTER % 2:
             y = gated(gate.to(gl.float32), up.to(gl.float32), P.gating) * weights
@@ -366,4 +335,4 @@ def _store(descriptor, at, x, block):
     tma.store_wait(1)
     block.store(x)
     hopper.fence_async_shared()
-    tma.async_copy_shared_to_global(descriptor, at, _as_block_of(descriptor, block))
+    tma.async_copy_shared_to_global(descriptor, at, as_block_of(descriptor, block))

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Request
+from cudnn_jax.ops._arrays import keep, pad
 from cudnn_jax.ops._sdpa import steps
-from cudnn_jax.ops._sdpa.cudnn.layouts import Layout, pad
+from cudnn_jax.ops._sdpa.cudnn.layouts import Layout
 from cudnn_jax.ops._sdpa.options import sum_to_shape
-from cudnn_jax.ops._sdpa.positions import keep
 
 
 def forward(layout: Layout, arrays: Arrays, request: Request) -> Arrays:

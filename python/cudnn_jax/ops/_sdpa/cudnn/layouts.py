@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._runtime.kernels import round_up
+from cudnn_jax.ops._arrays import keep, pad
 from cudnn_jax.ops._sdpa import fp8, positions, steps
 from cudnn_jax.ops._sdpa.cudnn import modifier
 from cudnn_jax.ops._sdpa.cudnn.sequences import Sequences, Spans
 from cudnn_jax.ops._sdpa.options import Options, hides
-from cudnn_jax.ops._sdpa.positions import keep
 
 TILE = 128
 HEAD_DIM_MULTIPLE = 8
@@ -135,16 +136,6 @@ def query_offsets(problem: steps.Problem, starts: jax.Array) -> Arrays:
 
 def per_sequence(x: jax.Array) -> jax.Array:
     return x.astype(jnp.int32).reshape(-1, 1, 1, 1)
-
-
-def pad(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    if x.shape == shape:
-        return x
-    return jnp.pad(x, [(0, full - size) for size, full in zip(x.shape, shape, strict=True)])
-
-
-def round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple
 
 
 def _common(

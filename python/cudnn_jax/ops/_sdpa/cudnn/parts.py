@@ -7,8 +7,9 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Request, primal
 from cudnn_jax._primitive.halves import in_halves
+from cudnn_jax._runtime.kernels import round_up
 from cudnn_jax._runtime.step import Unsupported
-from cudnn_jax.ops._sdpa.cudnn.layouts import TILE, round_up
+from cudnn_jax.ops._sdpa.cudnn.layouts import TILE
 from cudnn_jax.ops._sdpa.cudnn.sequences import slots_per_row
 from cudnn_jax.ops._sdpa.options import Options
 

@@ -112,7 +112,9 @@ def _attend(arrays: Arrays, options: Options, request: Request) -> Arrays:
                 functools.partial(_launch, request, True), arrays, options, request
             )
         except Unsupported:
-            if "seeds" in arrays:  # The other pass might not be refused, and would draw otherwise.
+            # The other pass might not be refused, and would draw otherwise. And segments would
+            # become a mask of quadratic size, which our own kernel does without.
+            if arrays.keys() & {"seeds", "query_segments"}:
                 raise
     if "query_segments" in arrays:
         arrays, options = _with_segments_as_mask(arrays, options)

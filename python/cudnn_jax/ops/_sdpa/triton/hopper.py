@@ -24,17 +24,23 @@ _SHORTEST = 1024  # Shorter jobs spend too long on beginning and ending.
 _FEWEST_TOKENS = 2**15  # Over all heads: two jobs for nearly every processor.
 
 
-def serves(arrays: Mapping[str, Any], options: Options, settings: Settings) -> bool:
-    query, key, value = (arrays[name] for name in ("query", "key", "value"))
-    changes_logits = (
-        arrays.keys() & {"bias", "slopes", "seeds"} or options.softcap or options.score_mod
-    )
+def is_plain_and_large(arrays: Mapping[str, Any], options: Options) -> bool:
+    """In 16 bits, with neither dropout nor a function of the scores."""
+    query, key = arrays["query"], arrays["key"]
     return (
         query.dtype in (jnp.bfloat16, jnp.float16)
+        and not (arrays.keys() & {"slopes", "seeds"} or options.softcap or options.score_mod)
+        and math.prod(query.shape[::2]) * min(query.shape[1], key.shape[1]) >= _FEWEST_TOKENS
+    )
+
+
+def serves(arrays: Mapping[str, Any], options: Options, settings: Settings) -> bool:
+    query, key, value = (arrays[name] for name in ("query", "key", "value"))
+    return (
+        is_plain_and_large(arrays, options)
+        and "bias" not in arrays
         and all(kernels.power_of_two(x.shape[3]) == HOPPER_WIDTH for x in (key, value))
         and min(query.shape[1], key.shape[1]) >= _SHORTEST
-        and math.prod(query.shape[::2]) * min(query.shape[1], key.shape[1]) >= _FEWEST_TOKENS
-        and not changes_logits
         and (options.block_size or LARGEST_TILE) >= LARGEST_TILE
         and not ("d_out" in arrays and settings.reproducible)
         and has_hopper(settings)

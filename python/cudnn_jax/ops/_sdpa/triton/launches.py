@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Request
-from cudnn_jax._primitive.precision import allows_tensor_cores
 from cudnn_jax._runtime import kernels
-from cudnn_jax._runtime.step import FLOATS, Step, Unsupported
+from cudnn_jax._runtime.step import Step, Unsupported
+from cudnn_jax.ops._arrays import keep
+from cudnn_jax.ops._hardware import dot_precision
 from cudnn_jax.ops._sdpa import fp8, positions, scores
 from cudnn_jax.ops._sdpa.options import Options, hiding_limit
 from cudnn_jax.ops._sdpa.triton import sight, tilings, translation
@@ -30,7 +31,6 @@ from cudnn_jax.ops._sdpa.triton.problem import (
 _ALIGNMENT_BYTES = 16
 _ENOUGH_PROGRAMS = 4 * kernels.PROCESSORS
 _SECTION_BYTES = 2**24  # Of the streamed arrays of heads that run together. They should stay in L2.
-_EXACT = (jax.lax.Precision.HIGHEST, jax.lax.DotAlgorithmPreset.F32_F32_F32)
 
 
 class Launches:
@@ -42,7 +42,7 @@ class Launches:
                 "its gradients of alibi_slopes and of what score_mod closes over are not "
                 "reproducible; use jax.lax.stop_gradient, or a bias"
             )
-        precision = _precision(arrays["query"].dtype.name, options)
+        precision = dot_precision(arrays["query"].dtype.name, options.precision)
         self.prepared = _prepared(arrays, options, precision)
         seen = sight.operands(arrays, options)
         self.reads = {name: self.prepared[name] for name in fp8.INPUTS} | seen
@@ -130,22 +130,12 @@ def parts_of(members: int, programs: int) -> int:
     return next((each for each in enough if members % each == 0), members)
 
 
-def _precision(dtype: str, options: Options) -> str:
-    if dtype not in FLOATS:
-        raise Unsupported(f"it has no {dtype} kernel; use float32, bfloat16 or float16")
-    if allows_tensor_cores(options.precision, dtype):
-        return "tf32"
-    if dtype != "float32" or options.precision not in _EXACT:
-        raise Unsupported(f"it has no {dtype} kernel for precision={options.precision}")
-    return "ieee"
-
-
 def _prepared(arrays: Arrays, options: Options, precision: str) -> Arrays:
     """The arrays of tokens, copied where the kernels cannot take them as they are."""
     found = positions.without_padding(arrays, options)
     if "d_out" in arrays:
         real = positions.real_tokens("query", arrays, options)
-        found |= {"out": arrays["out"], "d_out": positions.keep(real, arrays["d_out"])}
+        found |= {"out": arrays["out"], "d_out": keep(real, arrays["d_out"])}
     for name, x in found.items():
         if x.dtype == jnp.float32 and precision == "tf32" and name != "out":
             x = jax.lax.reduce_precision(x, 8, 10)  # Tensor cores would truncate.

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Request
 from cudnn_jax._runtime import kernels
+from cudnn_jax.ops._arrays import keep
 from cudnn_jax.ops._sdpa import blocks, positions, scores
 from cudnn_jax.ops._sdpa.options import Options
-from cudnn_jax.ops._sdpa.positions import POSITION_LIMIT, Side, keep
+from cudnn_jax.ops._sdpa.positions import POSITION_LIMIT, Side
 from cudnn_jax.ops._sdpa.triton.problem import EMPTY, FULL, MASK_BITS, PARTIAL, Problem
 
 _WIDEST_CHUNK = 1024

@@ -1,16 +1,16 @@
 """Top-k in plain JAX."""
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._primitive.results import result
+from cudnn_jax.ops._arrays import ranks
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class TopK:
     indices: jax.Array
     values: jax.Array
@@ -40,10 +40,3 @@ def forward(arrays: Arrays, options: Options) -> Arrays:
     picked = jnp.sort(jnp.where(best == lowest, width, picked))
     pads = [(0, 0)] * (scores.ndim - 1) + [(0, options.k - picked.shape[-1])]
     return {"indices": jnp.pad(jnp.where(picked == width, -1, picked), pads, constant_values=-1)}
-
-
-def ranks(x: jax.Array) -> jax.Array:
-    """Integers in the order of the floats, with every NaN at the top."""
-    bits = jax.lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
-    top = jnp.iinfo(bits.dtype).max
-    return jnp.where(jnp.isnan(x), top, jnp.where(bits < 0, bits ^ top, bits))

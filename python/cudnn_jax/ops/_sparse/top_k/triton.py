@@ -28,7 +28,7 @@ def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     capacity = min(capacity, kernels.power_of_two(columns))
     warps = kernels.blocks(capacity, _SLOTS_OF_A_WARP)
     programs = min(rows, _WARPS_AT_ONCE // warps)
-    step = kernels.step(
+    found = request.run(
         "cudnn_jax.ops._sparse.top_k.kernels:pick",
         arrays,
         {
@@ -45,4 +45,4 @@ def forward(arrays: Arrays, options: Options, request: Request) -> Arrays:
         TILE=min(capacity, warps * _TILE_OF_A_WARP),
         MIRRORED=options.last_wins,
     )
-    return {"indices": request.launch(step, arrays)["indices"]}
+    return {"indices": found["indices"]}

@@ -1,12 +1,12 @@
 """The compressor's public functions."""
 
-import dataclasses
 from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
 from cudnn_jax._primitive.config import Implementation
+from cudnn_jax._primitive.results import result
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import Bound, for_backward
 from cudnn_jax.ops._sparse import sequences
@@ -14,8 +14,7 @@ from cudnn_jax.ops.dsa._compressor.definition import Options
 from cudnn_jax.ops.dsa._compressor.op import COMPRESSOR
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class CompressorGradients:
     x: jax.Array
     logits: jax.Array
@@ -104,7 +103,7 @@ def _parse(
     bias, halves = check.real("position_bias", position_bias), 1 + check.flag("overlap", overlap)
     if x.ndim != 3 or x.shape[2] % halves:
         raise ValueError(f"x must be [B, T, {'2 * D' if overlap else 'D'}], got shape {x.shape}")
-    check.exactly("logits", logits, x.shape, logits.dtype, "x")
+    check.shaped("logits", logits, x.shape, "x")
     if bias.shape[1:] != x.shape[2:] or bias.shape[0] == 0:
         raise ValueError(f"position_bias must be [R, {x.shape[2]}], got shape {bias.shape}")
     positions = sequences.positions(segment_ids, padding_segment_id, x.shape[:2])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax._primitive.precision import wide
-from cudnn_jax.ops._runs import pick, shifted
+from cudnn_jax.ops._arrays import pick, shifted
 
 
 class Options(NamedTuple):

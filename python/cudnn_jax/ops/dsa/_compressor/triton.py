@@ -98,5 +98,4 @@ def _launch(
 ) -> Arrays:
     grid = [len(reads["x"]) * problem.runs * problem.strips]
     name = f"cudnn_jax.ops.dsa._compressor.kernels:{function}"
-    step = kernels.step(name, reads, writes, grid, warps=problem.warps, P=problem)
-    return request.launch(step, reads)
+    return request.run(name, reads, writes, grid, warps=problem.warps, P=problem)

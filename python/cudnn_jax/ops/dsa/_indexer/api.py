@@ -1,6 +1,5 @@
 """The indexer's public functions."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -9,8 +8,9 @@ from jax.typing import ArrayLike
 
 from cudnn_jax._primitive import precision as precisions
 from cudnn_jax._primitive.config import Implementation
+from cudnn_jax._primitive.results import result
 from cudnn_jax.ops import _arguments as check
-from cudnn_jax.ops._bound import Bound, for_backward
+from cudnn_jax.ops._bound import Bound, for_backward, parsed
 from cudnn_jax.ops._sparse import sequences
 from cudnn_jax.ops.dsa import _arguments
 from cudnn_jax.ops.dsa._indexer import op
@@ -18,8 +18,7 @@ from cudnn_jax.ops.dsa._indexer.definition import Options
 from cudnn_jax.ops.dsa._top_k.api import TieBreak, parse_options
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class IndexerGradients:
     query: jax.Array
     key: jax.Array
@@ -129,10 +128,10 @@ def indexer_top_k_forward_jax(
     >>> ops.dsa.indexer_top_k_forward_jax(query, key, jnp.ones((1, 3, 1)), 2).tolist()
     [[[0, -1], [0, 1], [0, 2]]]
     """
-    scoring = for_backward(_parse, query, key, weights, None, **options)
+    scoring = parsed(_parse, query, key, weights, None, **options)
     both = scoring.options, parse_options(k, tie_break)
     call = Bound(op.TOP_K, jax.lax.stop_gradient(scoring.inputs), both)
-    return call.forward(implementation, op.TOP_K.name, return_residual=False)[0]["indices"]
+    return call.outputs(implementation, op.TOP_K.name)["indices"]
 
 
 def _parse(
@@ -150,7 +149,7 @@ def _parse(
 ) -> Bound:
     query, key = _arguments.query_and_keys(query, key, "key")
     weights = check.real("weights", weights)
-    check.exactly("weights", weights, query.shape[:3], weights.dtype, "query's [B, T, H]")
+    check.shaped("weights", weights, query.shape[:3], "query's [B, T, H]")
     indices = None if indices is None else _arguments.lists(indices, query)
 
     ratio = sequences.tokens("ratio", ratio)

@@ -73,7 +73,7 @@ def indexer_loss_backward_jax(
 
 def _checked(target: Any, scores: jax.Array) -> jax.Array:
     target = check.real("target", target)
-    check.exactly("target", target, scores.shape, target.dtype, "the scores")
+    check.shaped("target", target, scores.shape, "the scores")
     return jax.lax.stop_gradient(target).astype(scores.dtype)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from cudnn_jax._primitive.declaration import Arrays, Request, primal
 from cudnn_jax._primitive.precision import wide
 from cudnn_jax._runtime import kernels
-from cudnn_jax._runtime.step import Step, Unsupported
+from cudnn_jax._runtime.step import Unsupported
 from cudnn_jax.ops import _hardware
 from cudnn_jax.ops._sparse.top_k import definition as selection
 from cudnn_jax.ops._sparse.top_k import triton as selection_kernel
@@ -66,8 +66,7 @@ def forward(arrays: Arrays, options: Options, request: Request, *, fills: bool =
         span //= 2
     out = jax.ShapeDtypeStruct((batch, problem.length, problem.columns), jnp.float32)
     programs = tiles * kernels.blocks(problem.columns, span)
-    step = _step("score", arrays, {"out": out}, programs, problem, SPAN=span, FILLS=fills)
-    return request.launch(step, arrays)
+    return _run(request, "score", arrays, {"out": out}, programs, problem, SPAN=span, FILLS=fills)
 
 
 def top_k(arrays: Arrays, options: tuple[Options, selection.Options], request: Request) -> Arrays:
@@ -99,9 +98,10 @@ def backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
         writes["d_key"] = jax.ShapeDtypeStruct(key.shape, jnp.float32)
     if writes:
         problem = _problem("query_gradient", arrays, options)
-        step = _step("query_gradient", reads, writes, len(key) * problem.groups, problem)
-        zeroed = frozenset({"d_key"} & writes.keys())
-        gradients |= request.launch(dataclasses.replace(step, zeroed=zeroed), reads)
+        programs, zeroed = len(key) * problem.groups, {"d_key"} & writes.keys()
+        gradients |= _run(
+            request, "query_gradient", reads, writes, programs, problem, zeroed=zeroed
+        )
     return {name: x.astype(key.dtype) if name == "d_key" else x for name, x in gradients.items()}
 
 
@@ -119,8 +119,8 @@ def _key_gradient(reads: Arrays, options: Options, request: Request) -> jax.Arra
         "end_groups": jnp.where(sees, groups + 1, 0).max(2),
     }
     writes = {"parts": jax.ShapeDtypeStruct((parts, *key.shape), jnp.float32)}
-    step = _step("key_gradient", reads, writes, tiles * parts, problem, PARTS=parts)
-    return request.launch(step, reads)["parts"].sum(0)
+    found = _run(request, "key_gradient", reads, writes, tiles * parts, problem, PARTS=parts)
+    return found["parts"].sum(0)
 
 
 def _problem(function: str, arrays: Arrays, options: Options) -> Problem:
@@ -141,10 +141,14 @@ def _problem(function: str, arrays: Arrays, options: Options) -> Problem:
     return Problem(length, keys, columns, heads, width, options.scale, *tile)
 
 
-def _step(
-    function: str, reads: Arrays, writes: Any, programs: int, problem: Problem, **constants: Any
-) -> Step:
+def _run(
+    request: Request,
+    function: str,
+    reads: Arrays,
+    writes: Any,
+    programs: int,
+    problem: Problem,
+    **others: Any,
+) -> Arrays:
     name = f"cudnn_jax.ops.dsa._indexer.kernels:{function}"
-    return kernels.step(
-        name, reads, writes, [programs], warps=problem.warps, P=problem, **constants
-    )
+    return request.run(name, reads, writes, [programs], warps=problem.warps, P=problem, **others)

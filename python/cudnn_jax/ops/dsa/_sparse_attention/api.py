@@ -1,6 +1,5 @@
 """The public functions of sparse attention."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -9,15 +8,15 @@ from jax.typing import ArrayLike
 
 from cudnn_jax._primitive import precision as precisions
 from cudnn_jax._primitive.config import Implementation
+from cudnn_jax._primitive.results import result
 from cudnn_jax.ops import _arguments as check
-from cudnn_jax.ops._bound import Bound, for_backward
+from cudnn_jax.ops._bound import Bound, for_backward, parsed
 from cudnn_jax.ops.dsa import _arguments
 from cudnn_jax.ops.dsa._sparse_attention.definition import Options
 from cudnn_jax.ops.dsa._sparse_attention.op import ATTENTION, WEIGHTS
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class SparseAttentionGradients:
     query: jax.Array
     key_value: jax.Array
@@ -120,12 +119,12 @@ def sparse_attention_weights_forward_jax(
     >>> ops.dsa.sparse_attention_weights_forward_jax(*inputs, lse=lse).tolist()
     [[[1.0, 0.0, 1.0]]]
     """
-    attention = for_backward(_parse, query, key_value, indices, counts, **options)
+    attention = parsed(_parse, query, key_value, indices, counts, **options)
     inputs: Any = {name: x for name, x in attention.inputs.items() if name != "sinks"}
     like = inputs["query"].shape[:3], precisions.wide_dtype(inputs["query"]), "the forward pass's"
     inputs["lse"] = check.exactly("lse", lse, *like)
     call = Bound(WEIGHTS, jax.lax.stop_gradient(inputs), attention.options)
-    return call.forward(implementation, WEIGHTS.name, return_residual=False)[0]["out"]
+    return call.outputs(implementation, WEIGHTS.name)["out"]
 
 
 def _parse(
@@ -144,12 +143,12 @@ def _parse(
     indices = _arguments.lists(indices, query)
     if counts is not None:
         counts = check.indices("counts", counts)
-        check.exactly("counts", counts, (batch, length), counts.dtype, "query's [B, T]")
+        check.shaped("counts", counts, (batch, length), "query's [B, T]")
         slots = jnp.arange(indices.shape[2], dtype=jnp.int32)[None, None]
         indices = jnp.where(slots < counts[..., None], indices, -1)
     if sinks is not None:
         sinks = check.real("sinks", sinks)
-        check.exactly("sinks", sinks, [heads], sinks.dtype, "query's heads")
+        check.shaped("sinks", sinks, [heads], "query's heads")
     value_dim = check.integer("value_dim", width if value_dim is None else value_dim, 1)
     if value_dim > width:
         raise ValueError(f"value_dim must be at most D = {width}, got {value_dim}")

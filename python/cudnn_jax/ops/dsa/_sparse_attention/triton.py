@@ -202,5 +202,4 @@ def _launch(
     aliases: dict[str, str] | None = None,
 ) -> Arrays:
     name, warps = f"cudnn_jax.ops.dsa._sparse_attention.kernels.{kernel}", problem.tile.warps
-    step = kernels.step(name, reads, writes, grid, warps=warps, aliases=aliases, P=problem)
-    return request.launch(step, reads)
+    return request.run(name, reads, writes, grid, warps=warps, aliases=aliases, P=problem)

@@ -57,7 +57,7 @@ def top_k_forward_jax(
             inputs[name] = jnp.broadcast_to(bound, rows)
     declared = op.top_k(max(len(rows), 1))
     call = Bound(declared, inputs, parse_options(k, tie_break))
-    indices = call.forward(implementation, declared.name, return_residual=False)[0]["indices"]
+    indices = call.outputs(implementation, declared.name)["indices"]
     if check.flag("return_values", return_values):
         return TopK(indices, _picked(scores, indices))
     return indices

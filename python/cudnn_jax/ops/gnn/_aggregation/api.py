@@ -1,6 +1,5 @@
 """The public functions of simple aggregation."""
 
-import dataclasses
 import enum
 from typing import Any
 
@@ -8,6 +7,7 @@ import jax
 from jax.typing import ArrayLike
 
 from cudnn_jax._primitive.config import Implementation
+from cudnn_jax._primitive.results import result
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import Bound
 from cudnn_jax.ops.gnn import _calls
@@ -24,8 +24,7 @@ class Aggregation(enum.StrEnum):
     MIN = "min"
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class AggregationGradients:
     node_features: jax.Array | None
     edge_features: jax.Array | None
@@ -81,7 +80,7 @@ def agg_simple_forward_jax(
         x = _calls.features(name, x, layout, (rows, None), parts[0].dtype if parts else None)
         if name in AGGREGATION.inputs:
             call = Bound(AGGREGATION, {name: x} | arrays, reduction)
-            x = call.forward(implementation, checkpoint_name, False)[0]["out"]
+            x = call.outputs(implementation, checkpoint_name)["out"]
         parts.append(x)
     return _calls.with_residual(_calls.side_by_side(parts), return_residual)
 

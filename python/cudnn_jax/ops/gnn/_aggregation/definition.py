@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
-from cudnn_jax.ops._sparse.top_k.definition import ranks
-from cudnn_jax.ops.gnn._edges.ends import Ends, take
+from cudnn_jax.ops._arrays import ranks, take
+from cudnn_jax.ops.gnn._edges.ends import Ends
 from cudnn_jax.ops.gnn._edges.plain import Edges
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Request
+from cudnn_jax.ops._arrays import take
 from cudnn_jax.ops.gnn._aggregation import definition
-from cudnn_jax.ops.gnn._edges.ends import take
 from cudnn_jax.ops.gnn._edges.triton import Edges
 
 

@@ -1,6 +1,5 @@
 """The public functions of graph attention."""
 
-import dataclasses
 import enum
 from typing import Any
 
@@ -9,6 +8,7 @@ from jax.typing import ArrayLike
 
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.declaration import Op
+from cudnn_jax._primitive.results import result
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import Bound
 from cudnn_jax.ops.gnn import _calls
@@ -30,15 +30,13 @@ class Activation(enum.StrEnum):
     LEAKY_RELU = "leaky_relu"
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class AttentionOutput:
     out: jax.Array
     attention_weights: jax.Array
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class GatGradients:
     src_features: jax.Array
     src_weight: jax.Array
@@ -48,8 +46,7 @@ class GatGradients:
     edge_weight: jax.Array | None
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class GatV2Gradients:
     src_features: jax.Array
     weight: jax.Array
@@ -57,8 +54,7 @@ class GatV2Gradients:
     edge_features: jax.Array | None
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@result
 class SimpleGradients:
     query: jax.Array
     key: jax.Array
@@ -331,7 +327,7 @@ def _run(
     checkpoint_name: str,
     implementation: Implementation | None,
 ) -> Any:
-    found, _ = call.forward(implementation, checkpoint_name, False)
+    found = call.outputs(implementation, checkpoint_name)
     if not check.flag("concat_heads", concat_heads):
         found["out"] = found["out"].mean(1)
     out = AttentionOutput(**found) if call.options.returns_weights else found["out"]

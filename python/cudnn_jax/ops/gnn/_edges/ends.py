@@ -56,15 +56,6 @@ def grouped(ids: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     return offsets.astype(jnp.int32), order
 
 
-def take(x: jax.Array, ids: jax.Array, fill: float = 0, *, are_unique: bool = False) -> jax.Array:
-    """`x[ids]`, with `fill` for an id out of range."""
-    if not x.shape[0]:
-        return jnp.full(ids.shape + x.shape[1:], fill, x.dtype)
-    return x.at[ids].get(
-        mode="fill", fill_value=fill, wrap_negative_indices=False, unique_indices=are_unique
-    )
-
-
 @functools.partial(jax.jit, static_argnames=("sources", "destinations"))
 def from_edges(
     senders: jax.Array,

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Request
 from cudnn_jax._primitive.precision import wide
-from cudnn_jax.ops._sdpa.positions import keep
+from cudnn_jax.ops._arrays import keep, take
 from cudnn_jax.ops.gnn._edges import plain, walks
-from cudnn_jax.ops.gnn._edges.ends import Ends, take
+from cudnn_jax.ops.gnn._edges.ends import Ends
 
 
 class Edges(plain.Edges):

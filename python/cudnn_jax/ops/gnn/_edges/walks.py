@@ -96,7 +96,7 @@ def visit(
 ) -> Arrays:
     """Launches a kernel that takes its tiles from `lists.jobs`."""
     arrays, grid = _with_lists(ends, reads), [problem.programs * problem.parts]
-    return request.launch(kernels.step(function, arrays, writes, grid, warps=1, P=problem), arrays)
+    return request.run(function, arrays, writes, grid, warps=1, P=problem)
 
 
 def merge(
@@ -122,10 +122,8 @@ def finish(
     """Launches a kernel that writes the long nodes' rows into what a visit has `found`."""
     aliases = {name: f"earlier_{name}" for name in found}
     arrays = _with_lists(ends, reads) | {aliases[name]: x for name, x in found.items()}
-    more: Any = {"aliases": aliases, "P": problem} | constants
-    return request.launch(
-        kernels.step(function, arrays, found, [problem.runs * parts], **more), arrays
-    )
+    grid = [problem.runs * parts]
+    return request.run(function, arrays, found, grid, aliases=aliases, P=problem, **constants)
 
 
 def _with_lists(ends: Ends, reads: Mapping[str, jax.Array | None]) -> Arrays:

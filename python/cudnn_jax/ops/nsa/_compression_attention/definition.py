@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax.ops._arrays import keep
 from cudnn_jax.ops._sdpa import definition as sdpa
 from cudnn_jax.ops._sdpa.options import Options as SdpaOptions
-from cudnn_jax.ops._sdpa.positions import keep
 
 
 class Options(NamedTuple):

@@ -140,7 +140,7 @@ def _parse(
         )
     if block_counts is not None:
         counts = check.indices("block_counts", block_counts)
-        check.exactly("block_counts", counts, lists, counts.dtype, "[B, T, K]")
+        check.shaped("block_counts", counts, lists, "[B, T, K]")
 
     queries = sequences.parse(query.shape[:2], query_offset, segment_ids, padding_segment_id)
     starts, ends = queries.earlier_keys(key.shape[1])

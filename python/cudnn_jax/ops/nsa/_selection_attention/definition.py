@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax._primitive.precision import Frozen, wide_dtype
-from cudnn_jax.ops._sdpa.positions import keep
+from cudnn_jax.ops._arrays import keep
 from cudnn_jax.ops._sparse import softmax
 from cudnn_jax.ops._sparse.lists import listed
 

@@ -98,8 +98,9 @@ def _visit(
         "counts": jax.ShapeDtypeStruct((programs,), jnp.int32),
     }
     warps = kernels.blocks(problem.visits, 256)
-    step = kernels.step(f"{_KERNELS}.queries:plan", lists, plan, [programs], warps=warps, P=problem)
-    reads = reads | request.launch(step, lists)
+    reads = reads | request.run(
+        f"{_KERNELS}.queries:plan", lists, plan, [programs], warps=warps, P=problem
+    )
     step = problem.step(f"{_KERNELS}.queries:{kernel}", reads, writes, programs)
     return request.launch(step, reads)
 
@@ -128,7 +129,7 @@ def _key_gradients(
 
     def with_spills(name: str) -> jax.Array:
         given = {"pieces": pieces, "spills": found[f"{name}_spills"], "earlier": found[f"d_{name}"]}
-        step = kernels.step(
+        added = request.run(
             f"{_KERNELS}.keys:add_spills",
             given,
             {"total": given["earlier"]},
@@ -138,7 +139,7 @@ def _key_gradients(
             WIDTH=reads[name].shape[3],
             STRIP=32,
         )
-        return request.launch(step, given)["total"].astype(reads[name].dtype)
+        return added["total"].astype(reads[name].dtype)
 
     return {f"d_{name}": with_spills(name) for name in names}
 

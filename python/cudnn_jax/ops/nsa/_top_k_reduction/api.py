@@ -93,7 +93,7 @@ def top_k_reduction_forward_jax(
     }
     asked = ["values"] * check.flag("return_values", return_values)
     call = Bound(REDUCTION, jax.lax.stop_gradient(inputs), options)
-    found, _ = call.forward(implementation, REDUCTION.name, False, asked)
+    found = call.outputs(implementation, REDUCTION.name, asked)
     return TopK(**found) if asked else found["indices"]
 
 

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from cudnn_jax.ops._hopper_kernels import barriers
 from cudnn_jax.ops._softmax_kernels import HIDDEN, LN_2, LOG2_E, finite
 from cudnn_jax.ops.dsa._sparse_attention.kernels import lists
 
@@ -33,8 +34,8 @@ def attend(query, key_value, indices, lengths, sinks, out, lse, P: gl.constexpr)
         _buffers(dtype, 1, P),
         _buffers(dtype, _STAGES, P),
         gl.allocate_shared_memory(dtype, [_SIDE, _SIDE], _SWIZZLED),
-        _barriers(32 * _COPYING_WARPS),
-        _barriers(1),
+        barriers(_STAGES, 32 * _COPYING_WARPS),
+        barriers(_STAGES, 1),
     )
     tiles = gl.cdiv(gl.load(lengths + gl.program_id(0) // P.head_tiles), _SIDE)
     gl.warp_specialize(
@@ -64,14 +65,6 @@ def _buffers(dtype: gl.constexpr, COUNT: gl.constexpr, P: gl.constexpr):
     if P.rest:
         parts += (gl.allocate_shared_memory(dtype, [COUNT, _SIDE, P.rest], _SWIZZLED),)
     return parts
-
-
-@gluon.jit
-def _barriers(ARRIVALS: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(_STAGES):
-        mbarrier.init(barriers.index(stage), ARRIVALS)
-    return barriers
 
 
 @gluon.jit

@@ -9,6 +9,7 @@ the rest. A log-sum-exp would lose the total beside a large logit.
 import triton
 import triton.language as tl
 
+from cudnn_jax.ops._softmax_kernels import exp
 from cudnn_jax.ops.gnn._edges.kernels import lists
 from cudnn_jax.ops.gnn._edges.kernels.walk import activated
 
@@ -172,7 +173,7 @@ def out_of_sources(
             inverse, delta = _pair(noted + 2, is_row & is_head)
             d_row = lists.row_of(d_out, row, head, channel, is_row & is_column, P.heads, P)
             logit, slope = activated(score + other, P)
-            weight = _exp(tl.minimum(logit, peak) - peak) * inverse  # It may be rounded otherwise.
+            weight = exp(tl.minimum(logit, peak) - peak) * inverse  # It may be rounded otherwise.
             mixed += _sum(weight * factor * d_row, 2)
             sloped += _sum(weight * factor * slope * d_row, 2)
             deltas += _sum(weight * slope * delta, 2)
@@ -201,7 +202,7 @@ def _weights(peak, logit, AXIS: tl.constexpr):
     """The new peak, the factor that takes earlier sums to it, and the logits' weights there."""
     higher = tl.maximum(peak, tl.max(logit, AXIS, keep_dims=True))
     base = tl.where(higher == _NOTHING, 0.0, higher)
-    return higher, _exp(peak - base), _exp(logit - base)
+    return higher, exp(peak - base), exp(logit - base)
 
 
 @triton.jit
@@ -259,12 +260,6 @@ def _four(lane, first, second, third, fourth):
 @triton.jit
 def _lane(x, lane, WANTED: tl.constexpr):
     return _sum(tl.where(lane == WANTED, x, 0.0), 3)
-
-
-@triton.jit
-def _exp(x):
-    """`exp` would take twice the instructions, to care for subnormal numbers."""
-    return tl.exp2(x * 1.4426950408889634)
 
 
 @triton.jit

@@ -232,7 +232,7 @@ def _step(
     mbarrier.arrive(stage(shared.has_d_logits, done))
     if owed_line is not None:
         rings.add_to(sums, (owed_line, 0), rings.as_block_of(sums, staging))
-    finished = hopper.warpgroup_mma_wait(0, (d_keying, d_valuing) + factors)
+    finished = hopper.warpgroup_mma_wait(0, (d_keying, d_valuing, factors[0], factors[1]))
     release(shared.d_out, done)
     release(shared.query, done)
     tile = (batch * P.queries.heads + head) * P.warpgroup_tiles + first_query // ROWS
