@@ -38,4 +38,10 @@ target_compile_definitions(_extension PRIVATE NV_CUDNN_FRONTEND_USE_DYNAMIC_LOAD
 target_compile_options(_extension PRIVATE -Wall -Wextra -O2)
 target_link_libraries(_extension PRIVATE ${CMAKE_DL_LIBS})
 
+option(CUDNN_JAX_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+if(CUDNN_JAX_SANITIZE)
+  target_compile_options(_extension PRIVATE -O0 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_link_options(_extension PRIVATE -fsanitize=address,undefined)
+endif()
+
 install(TARGETS _extension LIBRARY DESTINATION cudnn_jax/_runtime)
