@@ -1,10 +1,10 @@
-"""Writes docs/performance.md from benchmarks/results.json: `python -m benchmarks.report`."""
+"""Writes docs/performance.md and its chart from results.json: `python -m benchmarks.report`."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks import host_time, training
+from benchmarks import chart, host_time, training
 from benchmarks.harness import OURS, ROUNDS, SECONDS_PER_TURN
 from benchmarks.planning import NEW_SHAPES
 from cudnn_jax._primitive.tuning import clock
@@ -42,6 +42,8 @@ _TEXT = """\
 Measured on {platform}, with JAX {jax}, in bfloat16 unless said. No figure is from another GPU.
 Attention's shapes are those of the query, `[batch, length, heads, head_dim]`, and a matmul's are
 M x K x N. Times are in microseconds unless said.
+
+![The speed of some models and ops over that of their fastest peer](speedups.svg)
 
 ## Whole models
 
@@ -329,4 +331,6 @@ def render(results: dict[str, Any]) -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render(json.loads(RESULTS.read_text())))
+    stored = json.loads(RESULTS.read_text())
+    PAGE.write_text(render(stored))
+    chart.draw(stored)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
-from benchmarks import harness, models, report, training
+from benchmarks import chart, harness, models, report, training
 from benchmarks.__main__ import all_rows
 
 LIMITS = {"flops": 1e12, "bytes": 1e12}
@@ -56,6 +56,7 @@ def test_page_shows_the_committed_results_of_every_row():
     assert {record["row"] for record in results["records"]} == measured
     assert all(f"| {name} " in report.PAGE.read_text() for name in measured)
     assert report.PAGE.read_text() == report.render(results), "run python -m benchmarks.report"
+    assert all(chart.caption(*bar[1:]) in chart.PATH.read_text() for bar in chart.bars(results))
 
 
 @pytest.mark.parametrize(

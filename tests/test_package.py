@@ -91,6 +91,22 @@ PAGES = [machine.ROOT / "README.md", *sorted(machine.ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
 )
-def test_manual_examples(page):
+def test_manual_examples(page, tmp_path):
     """The blocks of a page run in order, as one program."""
-    machine.run_python("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    program = tmp_path / "page.py"
+    program.write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    machine.run_python(f"import runpy; runpy.run_path('{program}', run_name='__main__')")
+
+
+def test_the_manuals_graph_file_opens():
+    (text,) = re.findall(r"```json\n(.*?)```", (machine.ROOT / "docs/graphs.md").read_text(), re.S)
+    rectify = cudnn_jax.graph.Graph.from_json(text).function()
+    assert (rectify(-jnp.ones((2, 16), jnp.bfloat16))["y"] == 0).all()
+
+
+def test_no_code_block_escapes_the_tests():
+    """`test_pytorch.py` runs those marked "py", and `.ci/` the commands of the README."""
+    others = {"variants.md": {"py"}, "README.md": {"sh"}, "graphs.md": {"json"}}
+    for page in PAGES:
+        languages = re.findall(r"^```(\w*)", page.read_text(), re.MULTILINE)[::2]
+        assert set(languages) <= {"python", *others.get(page.name, ())}, page
