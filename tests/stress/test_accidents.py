@@ -85,11 +85,11 @@ def test_interrupt_during_tuning(run):
 def test_death_halfway_through_a_cache_file(run, writer):
     process = run(
         f"""
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         write = {writer}
 
         def dying(*arguments):
-            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
             return write(*arguments)
 

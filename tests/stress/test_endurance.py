@@ -65,19 +65,25 @@ def test_evicted_kernels_are_unloaded(tmp_path):
     early, late = run(
         """
         import dataclasses, json
-        import jax
+        import jax, jax.numpy as jnp
+        from cudnn_jax import ops
         from cudnn_jax._runtime import kernels, native
         from tests.runtime.test_kernels import step
         from tests.support.machine import mebibytes_in_use
 
-        jax.numpy.zeros(1)
         compiled, sizes = kernels.compiled(step(), native.compute_capability(0)), []
+        # This program is dropped, and its plan evicted, while its kernel has seconds to run.
+        attend = lambda x: ops.sdpa_forward_jax(x, x, x, implementation="triton")
+        running = jax.jit(attend)(jnp.ones((1, 2**20, 4, 64), jnp.bfloat16))
+        jax.clear_caches()
+        assert not running.is_ready()
         for number in range(1, 20_001):
             other = compiled.kernel.compiled | {"grid": (number, 1, 1)}
             kernel = dataclasses.replace(compiled.kernel, compiled=other)
             native.plan(dataclasses.replace(compiled, kernel=kernel), 0)
             if number in (2_000, 20_000):
                 sizes.append(mebibytes_in_use())
+        assert (running == 1).all()
         print(json.dumps(sizes))
         """,
         tmp_path,

@@ -134,6 +134,15 @@ def test_every_run_of_a_large_call_agrees_with_cudnn(key_heads, window):
     assert not any(differs(run(inputs)) for _ in range(200))
 
 
+def test_a_symbolic_head_size_is_exported_as_plain_jax():
+    q = jax.ShapeDtypeStruct((1, 128, 2, 16), jnp.bfloat16)
+    v = jax.ShapeDtypeStruct(jax.export.symbolic_shape("1, 128, 2, v"), q.dtype)
+    with pytest.warns(cudnn_jax.FallbackWarning, match="symbolic"):
+        assert (
+            jax.export.export(jax.jit(ops.sdpa_forward_jax))(q, q, v).out_avals[0].shape == v.shape
+        )
+
+
 LARGE = Case(batch=8, queries=1024, keys=1024, head_dim=128, is_causal=True)
 
 

@@ -20,15 +20,15 @@ _NARROW = 64
 
 def prefers(arrays: Mapping[str, Any], options: Options, settings: Settings) -> str:
     query = arrays["query"]
-    if is_symbolic([query, arrays["key"]]):
+    if is_symbolic(list(arrays.values())):
         return "cudnn"
-    is_ours = (
-        (query.dtype == jnp.float32 and query.shape[1] >= _SHORTEST_FLOAT32)
-        or _has_a_costly_mask(arrays)
-        or _wins_with_wide_heads(arrays, options, settings)
-        or _wins_with_narrow_heads(arrays, options, settings)
-    )
-    return "triton" if is_ours else "cudnn"
+    is_long_float32 = query.dtype == jnp.float32 and query.shape[1] >= _SHORTEST_FLOAT32
+    if is_long_float32 or _has_a_costly_mask(arrays):
+        return "triton"
+    if settings.device is not None:  # Outside JAX lengths vary freely, and each would compile.
+        return "cudnn"
+    tests = _wins_with_wide_heads, _wins_with_narrow_heads
+    return "triton" if any(wins(arrays, options, settings) for wins in tests) else "cudnn"
 
 
 def _has_a_costly_mask(arrays: Mapping[str, Any]) -> bool:

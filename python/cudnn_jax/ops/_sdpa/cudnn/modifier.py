@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +59,7 @@ def attach(
     def slope(score: jax.Array, *others: jax.Array) -> jax.Array:
         return jax.grad(modify)(score, *others)
 
-    writer = Writer("node")
+    writer = _Writer(loaded)
     apply = functools.partial(writer.apply, dtype="int32")
     translator = Translator(
         writer,
@@ -91,6 +92,21 @@ def attach(
     operands = tuple(_tensor(name, x, problem) for name, x in loaded.items())
     modifier = steps.Modifier(tuple(bodies), operands)
     return dataclasses.replace(problem, modifier=modifier), buffers | loaded
+
+
+class _Writer(Writer):
+    """cuDNN 9.29 takes a sum with a number of each sequence for a bias, and refuses its strides."""
+
+    def __init__(self, loaded: Arrays) -> None:
+        super().__init__("node")
+        self._loaded = loaded
+
+    def apply(self, kind: str, *operands: Operand, **others: Any) -> Value:
+        write: Callable[..., Value] = functools.partial(super().apply, **others)
+        x = operands[-1]
+        if kind == "add" and isinstance(x, Value) and len(self._loaded.get(x.name, ())) > 1:
+            return write("neg", write("sub", write("neg", operands[0]), x))
+        return write(kind, *operands)
 
 
 def _guarded_product(d_logit: jax.Array, factor: jax.Array) -> jax.Array:

@@ -65,7 +65,8 @@ def _backward(arrays: Arrays, options: Options, request: Request) -> Arrays:
     arrays, wanted = dropout.checked(arrays, jnp.uint32(_DRAW)), set(request.wanted)
     launches = Launches(arrays, options, request)
     reads = launches.reads | {"d_out": launches.prepared["d_out"]}
-    on_hopper = wanted >= _TOKEN_GRADIENTS and hopper.serves(arrays, options, request.settings)
+    wants_both_sides = "d_query" in wanted and not wanted.isdisjoint({"d_key", "d_value"})
+    on_hopper = wants_both_sides and hopper.serves(arrays, options, request.settings)
     gradients = _query_gradient(launches, arrays, wanted - {"d_query"} if on_hopper else wanted)
     if "row_sums" in gradients:
         reads["row_sums"] = gradients.pop("row_sums")
