@@ -27,7 +27,7 @@ X, C = np.ones((2, 3, 64), np.float32), np.ones(64, np.float32)
         ("rms_norm", {"skip": C}, ValueError, "skip must have the shape of x"),
         ("rms_norm", {"gate": X, "gate_activation": "no"}, ValueError, "gate_activation must be"),
         ("rms_norm", {"out_dtype": "int8"}, ValueError, "out_dtype must be one of"),
-        ("rms_norm", {"num_groups": 2}, TypeError, "unexpected keyword argument 'num_groups'"),
+        ("rms_norm", {"num_groups": 2}, TypeError, "num_groups is not an argument"),
         ("instance_norm", {"x": X[0]}, ValueError, "x must have at least 3 dimensions"),
         ("group_norm", {"num_groups": 5}, ValueError, "num_groups must divide the 64 channels"),
         ("group_norm", {"axes": -1}, ValueError, "axes may not hold the last"),

@@ -110,7 +110,7 @@ def test_bad_arguments_launch_nothing(name, change, error, words):
 
 def test_arrays_on_different_devices(monkeypatch):
     given = normalizing(Memory())
-    monkeypatch.setattr(variants, "_devices_of", lambda addresses: [0, 0, 1, 0])
+    monkeypatch.setattr(variants, "devices_of", lambda addresses: [0, 0, 1, 0])
     with pytest.raises(ValueError, match=r"results is on GPU 1, and (x|weight) on GPU 0"):
         ops.instance_norm_forward_standalone(**given)
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cudnn_jax._primitive import ffi
 from cudnn_jax._primitive.declaration import Arrays, Op, Pass, Request, cotangent
 from cudnn_jax._primitive.precision import Frozen, wide
 from cudnn_jax._primitive.sharding import explicit_sharding
@@ -160,7 +161,7 @@ def _finish(linear: Arrays, out_scale: jax.Array | None, options: Options) -> Ar
         [options.activation.function(*linear.values())] if options.activation else linear.values()
     )
     # On a GPU the plain maximum keeps NaN, and it is what cuDNN and cuBLAS fuse.
-    on_cpu = options.is_for_xla and jax.default_backend() == "cpu"
+    on_cpu = options.is_for_xla and ffi.planning_device() is None
     largest = largest_magnitude(y) if on_cpu else amax(y)
     if out_scale is not None:
         y = wide(y) * (1 / out_scale)

@@ -26,8 +26,6 @@ class Pointer:
     Pointer(address=139637976727552, shape=(2, 8), dtype='bfloat16')
     """
 
-    __module__ = "cudnn_jax.standalone"
-
     address: int
     shape: tuple[int, ...]
     dtype: Any
