@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -85,6 +86,18 @@ def test_a_cache_that_cannot_be_written_only_costs_time(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cache"))
     assert kernels.compiled(step(), 80).kernel.compiled["binary"]
+
+
+def test_compiling_leaves_the_environment_alone(monkeypatch):
+    for name in ("TRITON_DISABLE_LINE_INFO", "TRITON_STORE_BINARY_ONLY"):
+        monkeypatch.delenv(name, raising=False)
+    before = dict(os.environ)
+    with kernels._compiling:
+        kernels._use_temporary_cache()
+        assert os.environ == before
+        assert b"toy_kernels" not in bytes.fromhex(
+            kernels.compiled(step(), 90).kernel.compiled["binary"]
+        )
 
 
 def test_a_damaged_cache_only_costs_time(monkeypatch, tmp_path):

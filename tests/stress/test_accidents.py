@@ -45,19 +45,21 @@ def run(tmp_path):
 def test_out_of_memory(run):
     run(
         """
-        large = jnp.ones((64, 1024, 16, 128), jnp.bfloat16)
+        quarter = jax.devices()[0].memory_stats()["bytes_limit"] // 4
+        large = jnp.ones((quarter // 2**22, 1024, 16, 128), jnp.bfloat16)
         attend = functools.partial(ops.sdpa_forward_jax, implementation="cudnn")
         pull_back = jax.jit(lambda x: jax.vjp(attend, x, x, x)[1](x))
         with pytest.raises(Exception, match="RESOURCE_EXHAUSTED"):
             jax.block_until_ready(pull_back(large))
 
         # There is no room to time this, but there is to run it.
-        assert (jax.jit(ops.rms_norm_forward_jax)(large) == 1).all()
+        assert jax.jit(lambda x: (ops.rms_norm_forward_jax(x) == 1).all())(large)
         assert not list((native.cache_folder() / "tuning").glob("*"))
         del large
         check()
         """,
         XLA_PYTHON_CLIENT_MEM_FRACTION=0.015,
+        XLA_PYTHON_CLIENT_PREALLOCATE="true",
     )
 
 

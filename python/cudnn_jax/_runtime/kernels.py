@@ -175,13 +175,20 @@ def _our_settings() -> Iterator[None]:
     from triton import knobs
 
     with lock, knobs.compilation.scope(), knobs.cache.scope():
-        knobs.compilation.disable_line_info = True  # It would hold this host's paths.
-        knobs.compilation.store_binary_only = True  # The other stages take ten times the space.
+        # Line info would hold this host's paths, and the other stages take ten times the space.
+        # An assignment would also set a variable, which can break another thread's start of ptxas.
+        vars(knobs.compilation).update(disable_line_info=True, store_binary_only=True)
         with contextlib.suppress(OSError):
             os.makedirs(knobs.cache.dir, exist_ok=True)
         if not os.access(knobs.cache.dir, os.W_OK):
-            knobs.cache.dir = _temporary_cache().name
+            _use_temporary_cache()
         yield
+
+
+def _use_temporary_cache() -> None:
+    from triton import knobs
+
+    vars(knobs.cache)["dir"] = _temporary_cache().name
 
 
 _temporary_cache = functools.cache(tempfile.TemporaryDirectory)
@@ -195,7 +202,7 @@ def _compile(source: Any, target: Any, warps: int) -> Any:
         try:
             return triton.compile(source, target, {"num_warps": warps})
         except (OSError, json.JSONDecodeError):  # Its cache is full, or a crash has damaged it.
-            triton.knobs.cache.dir = _temporary_cache().name
+            _use_temporary_cache()
             return triton.compile(source, target, {"num_warps": warps})
 
 
