@@ -1,3 +1,5 @@
+import sys
+
 import jax.numpy as jnp
 import pytest
 
@@ -11,6 +13,14 @@ def test_passes_here(capsys):
     report = capsys.readouterr().out
     assert ("ok: cudnn" if machine.HAS_GPU else "ok: emulated cudnn") in report
     assert ("libcudnn.so.9" in report) == machine.HAS_GPU
+
+
+@pytest.mark.skipif(machine.HAS_GPU, reason="a GPU needs Triton")
+def test_passes_with_neither_a_gpu_nor_triton(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr(_doctor, "PROBES", {n: _doctor.PROBES[n] for n in ("conv", "max_pool")})
+    assert _cli.main(["doctor"]) == 0
+    assert "ok: plain JAX" in capsys.readouterr().out
 
 
 def test_require_gpu(monkeypatch):

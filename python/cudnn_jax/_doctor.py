@@ -16,7 +16,7 @@ from cudnn_jax._primitive import ffi
 from cudnn_jax._probes import (
     PROBES,
 )
-from cudnn_jax._runtime import native
+from cudnn_jax._runtime import kernels, native
 from cudnn_jax._runtime.step import Unsupported
 
 _LABEL_WIDTH = max(map(len, PROBES))
@@ -29,6 +29,7 @@ def examine(*, require_gpu: bool) -> bool:
     _show("python", platform.python_version())
     for package in ("jax", "jaxlib"):
         _show(package, importlib.metadata.version(package))
+    _show("triton", kernels.triton_version() or "none")
     _show("extension", native.extension.__file__ if native.AVAILABLE else "none (it needs Linux)")
     _show("plan cache", native.cache_folder() or "off")
     try:
@@ -64,6 +65,8 @@ def _examine_libraries(device: int) -> list[str]:
 def _examine_op(name: str, *, is_emulated: bool) -> list[str]:
     function, shapes, has_backward, kernel = PROBES[name]
     label = f"emulated {kernel}" if is_emulated else kernel
+    if is_emulated and kernel == "triton" and not (native.AVAILABLE and kernels.triton_version()):
+        kernel, label = "xla", "plain JAX"  # With no GPU, nothing is amiss without Triton.
     label += ", forward and backward" if has_backward else ", forward"
     rng = np.random.default_rng(0)
     inputs = [jnp.asarray(rng.standard_normal(shape), jnp.bfloat16) for shape in shapes]

@@ -94,7 +94,7 @@ def triton_version() -> str | None:
 def load(kernel: Kernel) -> Any:
     """The Triton function. Raises `Unsupported`."""
     if not triton_version():
-        raise Unsupported("Triton is not installed: pip install 'cudnn-jax[cuda13]'")
+        raise Unsupported("Triton is not installed: pip install 'cudnn-jax[triton]'")
     module, _, name = kernel.function.partition(":")
     return getattr(importlib.import_module(module), name)
 
