@@ -72,11 +72,13 @@ def test_evicted_kernels_are_unloaded(tmp_path):
         from tests.support.machine import mebibytes_in_use
 
         compiled, sizes = kernels.compiled(step(), native.compute_capability(0)), []
-        # This program is dropped, and its plan evicted, while its kernel has seconds to run.
+        # This program is dropped while its kernel has seconds to run, and then its plan evicted.
         attend = lambda x: ops.sdpa_forward_jax(x, x, x, implementation="triton")
-        running = jax.jit(attend)(jnp.ones((1, 2**20, 4, 64), jnp.bfloat16))
-        jax.clear_caches()
+        program = jax.jit(attend)
+        running = program(jnp.ones((1, 2**20, 4, 64), jnp.bfloat16))
         assert not running.is_ready()
+        del program
+        jax.clear_caches()
         for number in range(1, 20_001):
             other = compiled.kernel.compiled | {"grid": (number, 1, 1)}
             kernel = dataclasses.replace(compiled.kernel, compiled=other)

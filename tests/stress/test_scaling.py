@@ -79,8 +79,8 @@ def attention(n):
 
 def deepseek(n):
     indexed = [(1, n // 4, 16, 128), (1, n // 4, 128), (1, n // 4, 16)]
-    attended = [(1, n // 4, 64, 512), (1, n, 512)]
-    lists = partial(scattered, (1, n // 4, 512), n)
+    attended = [(1, n // 4, 64, 512), (1, 8 * n, 512)]  # Beyond the L2 cache at either size.
+    lists = partial(scattered, (1, n // 4, 512), 8 * n)
     listed = partial(scattered, (1, n // 4, 512), n // 4)
     loss = given(
         dsa.indexer_loss_forward_jax, target=partial(jnp.ones, (1, n // 4, 512)), indices=listed
@@ -171,13 +171,15 @@ def traced(name, call):
 
 
 @pytest.fixture(scope="module")
-def programs():
+def programs(request):
     def compiled(name, calls):
         with cudnn_jax.config(fallback="error"):
             return traced(name, calls[name]).lower().compile()
 
+    tests = (item for item in request.session.items if "programs" in item.fixturenames)
+    names = [item.callspec.params["name"] for item in tests]
     with ThreadPoolExecutor() as pool:
-        return {n: [pool.submit(compiled, n, calls) for calls in (USUAL, LARGE)] for n in USUAL}
+        return {n: [pool.submit(compiled, n, calls) for calls in (USUAL, LARGE)] for n in names}
 
 
 def test_every_op_is_listed():

@@ -154,7 +154,7 @@ LARGE = Case(batch=8, queries=1024, keys=1024, head_dim=128, is_causal=True)
         ({"batch": 7}, "cudnn cudnn"),
         ({"key_lengths": (5,) * 8}, "cudnn cudnn"),
         ({"softcap": 5.0}, "cudnn cudnn"),
-        ({"segments": (((1, 600), (2, 424)),) * 8, "max_segments": 2}, "cudnn hopper"),
+        ({"segments": (((1, 600), (2, 424)),) * 8, "max_segments": 2}, "cudnn cudnn"),
         ({"head_dim": 64}, "triton triton"),
         ({"head_dim": 64, "is_causal": False}, "cudnn cudnn"),
         ({"head_dim": 64, "is_causal": False, "bias": "s"}, "triton triton"),

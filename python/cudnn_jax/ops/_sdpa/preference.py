@@ -44,9 +44,8 @@ def _has_a_costly_mask(arrays: Mapping[str, Any]) -> bool:
 
 
 def _wins_with_wide_heads(arrays: Mapping[str, Any], options: Options, settings: Settings) -> bool:
-    is_packed_backward = arrays.keys() >= {"query_segments", "d_out"}
-    is_plain = sight.band(arrays, options) is not None
-    return (is_plain or is_packed_backward) and hopper.serves(arrays, options, settings)
+    """With lengths or segments, ours would first zero the padding in copies."""
+    return sight.band(arrays, options) is not None and hopper.serves(arrays, options, settings)
 
 
 def _wins_with_narrow_heads(
