@@ -72,14 +72,14 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
 
 ## Where cudnn-jax is slower
 
-- **Long causal rows, with a window too.** The time is that of cuDNN's kernel, and
-  FlashAttention-3's is faster.
 - **`sdpa/chain`.** The calls replay as one CUDA graph, so the GPU's time per launch is the limit.
   `jax.nn`'s cuDNN path is limited by the host instead, so its time varies widely with the CPU.
-  At this size XLA's own kernels beat both.
+  At this size XLA's own kernels beat both. `implementation="triton"` comes near them, but compiles
+  for each shape.
 - **`sdpa/documents`, forward + backward.** Clearing the results, whose padding cuDNN does not
   write, takes a ninth of the time, and cuDNN's two passes around its backward kernel a quarter.
-  Our `flex_attention` has neither, and is faster than both.
+  Our `flex_attention` has neither, and is faster than both. With segment ids our kernels are slower
+  than cuDNN's, since they first sort the ids and zero the padding in copies.
 - **`norm/instance`, forward + backward.** Here the cotangent does not depend on the output, so XLA
   reads `x` once for the output and for the backward sums. A model cannot do that. With a barrier
   between the passes, ours is the faster.
@@ -123,6 +123,11 @@ product's. Each array counts once, except that batch, instance and group norms m
 inputs twice. That overstates the share of a strided 1x1 convolution, which skips most of its input,
 and understates that of `norm/residual`, whose two cotangents are one array. The share of a backward
 pass alone comes from the difference between the two tables.
+
+In `sdpa/`, ours is `implementation=None`. The rows that show a "cudnn" baseline, and `sdpa/window`
+and `sdpa/sinks`, run on [our own kernels](attention.md#which-kernel-runs). The figures of the whole
+models, `flex/`, `sparse/`, `nsa/` and the other baselines do not yet use Hopper's attention kernels
+or that order of choice.
 
 A baseline is another call of ours, timed in the same turns: mostly the same without the row's
 option. Where no peer has the option, "plain JAX" is `implementation="xla"`, or in a block-sparse
