@@ -232,7 +232,6 @@ def test_xla_wins_unless_it_is_clearly_beaten(cudnn, triton, winner):
     assert trial._winner({"cudnn": cudnn, "triton": triton, "xla": 100}, 0.05) == winner
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("error", [jax.errors.JaxRuntimeError, ValueError])
 def test_a_trial_that_runs_out_of_memory_decides_nothing(monkeypatch, error):
     def decide(_):
@@ -247,14 +246,13 @@ def test_a_trial_that_runs_out_of_memory_decides_nothing(monkeypatch, error):
         trial.run(None, [], jax.devices()[0])
 
 
+@pytest.mark.gpu
 def test_a_repeated_call_stays_in_its_loop():
     x = normal(0, (64, 64), "float32")
     program = jax.jit(clock.repeated(lambda x: [jnp.sin(x)])).lower(x).compile()
     assert_same(program(x), [jnp.sin(x)])
     entry = program.as_text().partition("ENTRY")[2]
-    assert " while(" in entry
-    if machine.HAS_GPU or jax.__version_info__[:2] != (0, 11):  # That one moves it on a CPU.
-        assert "sine" not in entry
+    assert " while(" in entry and "sine" not in entry
 
 
 def test_format_1_keeps_wrong_engines_out(tmp_path):
