@@ -54,8 +54,8 @@ void* Open(const std::string& name, const std::vector<std::string>& folders,
 // libcudnn opens its parts by name, so LD_LIBRARY_PATH could hand it those of another version.
 void OpenCudnnParts(Libraries& found) {
   const fs::path main = PathOf(found.cudnn);
-  for (const std::string part :
-       {"graph", "engines_runtime_compiled", "engines_precompiled", "heuristic"}) {
+  for (const std::string part : {"graph", "engines_runtime_compiled", "engines_precompiled",
+                                 "engines_tensor_ir", "heuristic"}) {
     const std::string name = "libcudnn_" + part + ".so.9";
     const fs::path own = main.parent_path() / name;
     const bool required = part == "graph" || part == "engines_runtime_compiled";

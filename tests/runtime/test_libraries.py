@@ -1,5 +1,6 @@
 """Missing and clashing libraries: it works, or the error names the file and the cure."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -63,6 +64,19 @@ def test_other_cuda_runtime_and_other_cudnn_on_the_path(libraries, tmp_path):
         compile_library(tmp_path / name, "int nothing;")
     report = load(libraries, folders_of(libraries), search_first=tmp_path)
     assert report.startswith("works") and str(tmp_path) not in report
+
+
+def test_no_part_of_cudnn_is_taken_from_the_path(libraries, tmp_path):
+    """The parts are those that cuDNN names, so this notices when a release adds one."""
+    graph = libraries["libcudnn_graph.so.9"]
+    named = {part.decode() + ".9" for part in re.findall(rb"libcudnn_\w+\.so", graph.read_bytes())}
+    parts = [name for name in named if graph.with_name(name).exists()]
+    assert len(parts) > 1
+    for name in parts:
+        compile_library(tmp_path / name, "int nothing;")
+    report = load(libraries, folders_of(libraries), search_first=tmp_path)
+    assert report.startswith("works") and str(tmp_path) not in report
+    assert all(name in report for name in parts)
 
 
 def test_old_cudnn(libraries, tmp_path):
