@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import importlib.util
 import os
@@ -6,6 +7,7 @@ import sys
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("CUDNN_JAX_AUTOTUNE", "0")  # The tests of tuning turn it on.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on other workers' cores.
 # XLA would spend longer on tuning and optimising the references than the tests take.
 if "XLA_FLAGS" not in os.environ:
     os.environ["XLA_FLAGS"] = (
@@ -41,6 +43,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # In pyproject.toml, this would import the package before the variables above are set.
     config.addinivalue_line("filterwarnings", "error::cudnn_jax.FallbackWarning")
+
+
+def pytest_collection_finish():
+    if not machine.HAS_GPU:  # Emulation makes so many objects that collecting takes 7% of its time.
+        gc.freeze()
+        gc.set_threshold(100_000, 20, 20)
 
 
 def pytest_runtest_setup(item):
