@@ -59,20 +59,13 @@ def test_missing_library(libraries, stem, tmp_path):
 
 
 def test_other_cuda_runtime_and_other_cudnn_on_the_path(libraries, tmp_path):
-    other_runtime = "libcudart.so.12" if "libcudart.so.13" in libraries else "libcudart.so.13"
-    for name in (other_runtime, "libcudnn.so.9", "libcudnn_graph.so.9"):
-        compile_library(tmp_path / name, "int nothing;")
-    report = load(libraries, folders_of(libraries), search_first=tmp_path)
-    assert report.startswith("works") and str(tmp_path) not in report
-
-
-def test_no_part_of_cudnn_is_taken_from_the_path(libraries, tmp_path):
     """The parts are those that cuDNN names, so this notices when a release adds one."""
     graph = libraries["libcudnn_graph.so.9"]
     named = {part.decode() + ".9" for part in re.findall(rb"libcudnn_\w+\.so", graph.read_bytes())}
     parts = [name for name in named if graph.with_name(name).exists()]
-    assert len(parts) > 1
-    for name in parts:
+    assert len(parts) > 1 and "libcudnn_graph.so.9" in parts
+    other_runtime = "libcudart.so.12" if "libcudart.so.13" in libraries else "libcudart.so.13"
+    for name in (other_runtime, "libcudnn.so.9", *parts):
         compile_library(tmp_path / name, "int nothing;")
     report = load(libraries, folders_of(libraries), search_first=tmp_path)
     assert report.startswith("works") and str(tmp_path) not in report
