@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import shutil
 import time
@@ -33,6 +34,8 @@ from benchmarks import (
 from cudnn_jax._primitive import ffi
 from cudnn_jax._runtime import native
 
+_XLA_FLAGS = "--xla_gpu_autotune_level=3"  # XLA need not check its kernels, since we do.
+
 
 def all_rows() -> list[harness.Row]:
     families = attention, attention_options, serving, products, memory_bound, sparse, flex
@@ -62,6 +65,7 @@ def main() -> None:
         parser.error("there is no NVIDIA driver")
     lowering = planning.measure() if is_planning else {}
     print(report.planning_table(lowering) if lowering else "", flush=True)
+    os.environ["XLA_FLAGS"] = f"{_XLA_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
     steps = training.measure(models)
     print(report.model_tables(steps) if steps else "", flush=True)
     if (device := ffi.planning_device()) is None:
@@ -82,6 +86,7 @@ def main() -> None:
         row.name: [r for r in results["records"] if r["row"] == row.name] for row in every_row
     }
     _save(results, arguments.json)
+    harness.compile_ahead(rows)
     for row in rows:
         start = time.perf_counter()
         records[row.name] = harness.measure(row, results["limits"])

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,11 +21,13 @@ ROUNDS = 15
 SECONDS_PER_TURN = 0.03
 TOLERANCE = 2**-5
 _NOISE = 16_777_213  # A prime, so that no two rows of an array are the same.
+_COMPILERS = 6  # Each may hold copies of its arrays on the GPU, while XLA times its kernels.
+_UNTUNED = {"xla_gpu_autotune_level": 0}  # For programs that are not timed.
 
 Function = Callable[..., Any]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Row:
     name: str
     description: str
@@ -66,6 +69,17 @@ class Row:
     """In place of `ROUNDS`."""
     dtype: str = "bfloat16"
     measures_memory: bool = False
+    cublas_only: bool = False
+    """Whether XLA may not use its Triton products, which it would take minutes to time."""
+
+    @property
+    def functions(self) -> dict[str, Function]:
+        return {**self.candidates, **self.baselines}
+
+    @property
+    def all_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of the inputs, and then of the cotangent."""
+        return *self.shapes, self.out_shape or self.shapes[0]
 
 
 def measure_limits() -> dict[str, float]:
@@ -77,9 +91,19 @@ def measure_limits() -> dict[str, float]:
     return {"flops": 2 * size**3 / seconds["gemm"], "bytes": 2 * vector.nbytes / seconds["copy"]}
 
 
+def compile_ahead(rows: Sequence[Row]) -> None:
+    """Many rows at once. A failure is dropped: `measure` tries again, and reports it."""
+    with ThreadPoolExecutor(_COMPILERS) as pool:
+        for row in rows:
+            wraps = [_forward] if row.backward_flops is None else [_forward, _both]
+            # Tuning, and making constants on demand, would use the GPU while XLA times kernels.
+            if not row.is_tuned and isinstance(row.constants, dict) and row.donates is None:
+                for wrap, name in itertools.product(wraps, row.functions):
+                    pool.submit(_program, row, wrap, name, is_looped=False)
+
+
 def measure(row: Row, limits: Mapping[str, float]) -> list[dict[str, Any]]:
-    shapes = *row.shapes, row.out_shape or row.shapes[0]
-    *inputs, d_out = (x.astype(row.dtype) for x in _random(shapes))
+    *inputs, d_out = (x.astype(row.dtype) for x in _random(row.all_shapes))
     for place in row.weights:
         inputs[place] *= math.prod(row.shapes[place][:-1]) ** -0.5
     for place, mean in row.means.items():
@@ -95,7 +119,7 @@ def measure(row: Row, limits: Mapping[str, float]) -> list[dict[str, Any]]:
         calls, notes = _checked_calls(row, wrap, inputs, d_out)
         is_looped = row.loops_if_short and _is_short(calls)
         if is_looped:
-            calls, notes = _checked_calls(row, wrap, inputs, d_out, clock.repeated)
+            calls, notes = _checked_calls(row, wrap, inputs, d_out, is_looped=True)
         repeats = clock.REPEATS if is_looped else 1
         seconds = {name: each / repeats for name, each in time_in_turn(calls, row.rounds).items()}
         baselines = {name: round(seconds.pop(name) * 1e6, 1) for name in row.baselines}
@@ -109,7 +133,7 @@ def measure(row: Row, limits: Mapping[str, float]) -> list[dict[str, Any]]:
                 "microseconds": {name: round(s * 1e6, 1) for name, s in seconds.items()},
                 "notes": notes,
                 "is_looped": is_looped,
-                "runs_on": _implementations(row, wrap, inputs, d_out),
+                "runs_on": _implementations(row, wrap),
                 "baselines": baselines,
                 "speedup": round(fastest_peer / seconds[OURS], 3),
                 "share_of_limit": round(floor / seconds[OURS], 3),
@@ -155,12 +179,22 @@ def _both(function: Function, inputs: list[jax.Array], d_out: jax.Array, constan
     return out, pull_back(d_outs)
 
 
+def _argument_types(row: Row, name: str) -> tuple[Any, ...]:
+    *inputs, d_out = (jax.ShapeDtypeStruct(shape, row.dtype) for shape in row.all_shapes)
+    given = jax.eval_shape(row.prepare[name], *inputs) if name in row.prepare else inputs
+    return given, d_out, dict(row.constants)
+
+
+@functools.cache
+def _program(row: Row, wrap: Function, name: str, *, is_looped: bool) -> Any:
+    function: Function = functools.partial(wrap, row.functions[name])
+    jitted = jax.jit(clock.repeated(function) if is_looped else function)
+    options = {"xla_gpu_enable_triton_gemm": False} if row.cublas_only else None
+    return jitted.lower(*_argument_types(row, name)).compile(options)
+
+
 def _checked_calls(
-    row: Row,
-    wrap: Callable[..., Any],
-    inputs: list[jax.Array],
-    d_out: jax.Array,
-    around: Callable[[Function], Function] = lambda function: function,
+    row: Row, wrap: Function, inputs: list[jax.Array], d_out: jax.Array, is_looped: bool = False
 ) -> tuple[dict[str, Callable[[], Any]], dict[str, str]]:
     """The candidates that run, and a note on each that does not run or is wrong."""
     constants = jax.device_put(dict(row.constants))
@@ -169,15 +203,14 @@ def _checked_calls(
         given = row.prepare[name](*inputs) if name in row.prepare else inputs
         if row.donates is not None:
             return _in_place(function, row.donates, given, constants)
-        arguments = given, d_out, constants
-        program = jax.jit(around(functools.partial(wrap, function))).lower(*arguments).compile()
-        return functools.partial(program, *arguments)
+        program = _program(row, wrap, name, is_looped=is_looped)
+        return functools.partial(program, given, d_out, constants)
 
     # A peer that compiles runs kernels, which would disturb our tuning.
     with ThreadPoolExecutor(1 if row.is_tuned else None) as pool:
         makers: dict[str, Callable[[], Callable[[], Any]]] = {
             name: pool.submit(compiled, name, function).result
-            for name, function in {**row.candidates, **row.baselines}.items()
+            for name, function in row.functions.items()
         }
     for name, peer in row.torch_peers.items():
         cotangent = d_out if wrap is _both else None
@@ -214,13 +247,12 @@ def _checked_calls(
     return calls, notes
 
 
-def _implementations(row: Row, wrap: Any, inputs: list[jax.Array], d_out: jax.Array) -> list[str]:
+def _implementations(row: Row, wrap: Function) -> list[str]:
     """Of each op in ours, where a timing chooses them."""
     if not row.is_tuned:
         return []
-    given = jax.eval_shape(row.prepare[OURS], *inputs) if OURS in row.prepare else inputs
     function = functools.partial(wrap, row.candidates[OURS])
-    choices = cudnn_jax.explain(function, given, d_out, dict(row.constants))
+    choices = cudnn_jax.explain(function, *_argument_types(row, OURS))
     return [choice.implementation for choice in choices]
 
 
@@ -237,7 +269,7 @@ def _in_place(
     return call
 
 
-@jax.jit
+@functools.partial(jax.jit, compiler_options=_UNTUNED)
 def _agree(result: Any, reference: Any, tolerance: float) -> jax.Array:
     def close(a: jax.Array, b: jax.Array) -> jax.Array:
         a, b = a.astype(jnp.float32).ravel(), b.astype(jnp.float32).ravel()

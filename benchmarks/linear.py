@@ -13,7 +13,8 @@ from cudnn_jax import ops
 
 HEADS, WIDTH = 32, 128
 _KEY_HEADS = {"kda": HEADS, "gdn": 16}
-_SIZES = {"2k": (1, 2048), "4x2k": (4, 2048), "8k": (1, 8192), "32k": (1, 32768)}
+# FLA tunes once for all lengths, so a middling one comes first.
+_SIZES = {"8k": (1, 8192), "4x2k": (4, 2048), "2k": (1, 2048), "32k": (1, 32768)}
 _DOCUMENTS = (3000, 500, 1800, 130, 4096, 2200, 900, 64, 2694, 1000)
 _CHUNK = 64
 _OPTIONS: Any = {
@@ -37,6 +38,7 @@ def _ours(
 def _peer(kind: str, ids: Any = None, offsets: Any = None) -> Callable[..., Any]:
     from fla.ops import gated_delta_rule, kda
 
+    pytorch.shorten_triton_tuning()
     function = kda.chunk_kda if kind == "kda" else gated_delta_rule.chunk_gated_delta_rule
     fused = {f"use_{each}_in_kernel": True for each in ("qk_l2norm", "gate", "beta_sigmoid")}
 
@@ -67,6 +69,7 @@ def _row(kind: str, name: str, batch: int, length: int, **constants: Any) -> Row
         torch_peers={"FLA": peer, "FLA as a graph": pytorch.Captured(peer)},
         means={6: -4},  # A state then lasts for dozens of tokens.
         out_shape=values,
+        cublas_only=True,
     )
 
 

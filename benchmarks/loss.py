@@ -47,6 +47,7 @@ def rows() -> list[Row]:
             out_shape=(1 if reduction else TOKENS,),
             weights=(1,),
             measures_memory=True,
+            cublas_only=True,
         )
         for reduction in ("mean", None)
     ]

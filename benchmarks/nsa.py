@@ -146,6 +146,7 @@ def _plain_window(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Arr
 def _fla(block_indices: Any) -> Callable[..., Any]:
     from fla.ops.nsa import parallel_nsa
 
+    pytorch.shorten_triton_tuning()
     return functools.partial(
         parallel_nsa, block_indices=block_indices, block_counts=PICKED, block_size=BLOCK
     )
@@ -228,7 +229,7 @@ def _selection(length: int, width: int = VALUE_WIDTH, run: int = 1, **peers: Any
 def _window(length: int) -> Row:
     stock = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
     candidates = {
-        OURS: functools.partial(nsa.sliding_window_attention_forward_jax, implementation="cudnn"),
+        OURS: nsa.sliding_window_attention_forward_jax,
         PEER: _plain_window,
         "jax.nn cudnn": functools.partial(stock, is_causal=True, local_window_size=(WINDOW - 1, 0)),
     }
@@ -251,7 +252,7 @@ def _block(length: int, width: int = VALUE_WIDTH) -> Row:
         return (
             coarse,
             nsa.selection_attention_forward_jax(query, key, value, blocks, implementation="triton"),
-            nsa.sliding_window_attention_forward_jax(query, key, value, implementation="cudnn"),
+            nsa.sliding_window_attention_forward_jax(query, key, value),
         )
 
     def plain(query: Any, key: Any, value: Any, *short: Any) -> Any:
@@ -259,7 +260,7 @@ def _block(length: int, width: int = VALUE_WIDTH) -> Row:
         selected = _plain_selection(query, key, value, blocks)
         return _plain_compression(query, *short), selected, _plain_window(query, key, value)
 
-    dense = functools.partial(ops.sdpa_forward_jax, is_causal=True, implementation="cudnn")
+    dense = functools.partial(ops.sdpa_forward_jax, is_causal=True)
     return _row(
         "block",
         "all steps and their gates",

@@ -1,6 +1,7 @@
 """PyTorch peers, on the same GPU memory as the JAX candidates. PyTorch is imported only if used."""
 
 import dataclasses
+import functools
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -78,6 +79,14 @@ def _replayed(call: Callable[[], _Pending]) -> Callable[[], _Pending]:
         return results
 
     return replay
+
+
+@functools.cache
+def shorten_triton_tuning() -> None:
+    """To 12 ms for each configuration. At Triton's 125, FLA's hundreds would take minutes."""
+    from triton import testing
+
+    testing.do_bench = functools.partial(testing.do_bench, warmup=2, rep=10)
 
 
 def peak_bytes(call: Callable[[], _Pending]) -> int:

@@ -115,6 +115,7 @@ candidates then take {rounds} turns each, in shuffled order, in one process. A t
 ms of back-to-back calls, and the tables give the median. Runs on separate machines differ, so
 compare only within a row. "Level" means within {level:.0%}. A row marked "looped" is so short that
 the host's dispatch would limit it, so each candidate is called {repeats} times in one program.
+XLA runs with `--xla_gpu_autotune_level=3`, at which it times its kernels and skips their check.
 
 "Of limit" is the least time that the row's arithmetic or memory traffic allows, over ours. The
 limits are measured at the start of a run; the last gave {flops:.0f} TFLOP/s for a large product,
@@ -144,12 +145,11 @@ so on, shuffled. A gated row's N counts both weights. DeepSeek-V3's rows have 16
 except in `grouped/decode`. A gated row's peer and baseline are our `grouped_gemm` and XLA's
 activation. FP8 weights lie as `[E, N, K]`. The layer's peer is the same layer on
 `jax.lax.ragged_dot`. In all these rows ours is `implementation="triton"`, with tuning off.
-They ran with `--xla_gpu_autotune_level=3`, at which XLA times its kernels and skips their check.
 
 Linear attention's heads are those of the keys, then the values. All candidates normalize and
 activate in their kernels. FLA is `fla-core` 0.6.2, with `chunk_kda` or `chunk_gated_delta_rule`,
 tuned with 12 ms for each configuration, first at 8k tokens. It has Triton 3.6, and asks for 3.9.
-The host limits its short calls, so it is also replayed as a CUDA graph. These rows ran with
+The host limits its short calls, so it is also replayed as a CUDA graph. These rows run with
 `--xla_gpu_enable_triton_gemm=false`.
 
 For DeepSeek's indexer and attention, plain JAX takes 256 queries at a time, under `jax.checkpoint`;
@@ -169,11 +169,10 @@ counts one read of a row for each edge, so caching can beat it. `gnn/basis` mixe
 Plain JAX is told that the receivers are sorted, in its gathers too. For `gnn/gat`, XLA then fuses
 them with its sums, and stores no array of edges times features.
 
-These three families ran with `--xla_gpu_autotune_level=3`. The rows of 64k tokens in `nsa/`, those
-of `products` and `gnn/gat-arxiv-hub` have 3 rounds.
+The rows of 64k tokens in `nsa/`, those of `products` and `gnn/gat-arxiv-hub` have 3 rounds.
 
 The loss's peers round the logits to bfloat16. Plain JAX picks the label by a comparison, whose
-gradient XLA fuses, and Optax by a gather. These rows ran with `--xla_gpu_enable_triton_gemm=false`.
+gradient XLA fuses, and Optax by a gather. These rows run with `--xla_gpu_enable_triton_gemm=false`.
 
 A model's step has float32 weights, bfloat16 activations, AdamW, no dropout and no remat. Its loss
 and the norm of its gradient must be within 5% of stock Flax's. The candidates share one state, and

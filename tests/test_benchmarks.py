@@ -20,9 +20,12 @@ def _short_turns(monkeypatch):
     monkeypatch.setattr(harness, "SECONDS_PER_TURN", 0.001)
 
 
+def toy(ours, **peers):
+    return harness.Row("toy", "", ((8, 8),), {harness.OURS: ours, **peers}, 1e3, 1e3)
+
+
 def measure(ours, **peers):
-    row = harness.Row("toy", "", ((8, 8),), {harness.OURS: ours, **peers}, 1e3, 1e3)
-    return harness.measure(row, LIMITS)
+    return harness.measure(toy(ours, **peers), LIMITS)
 
 
 def refuse(x):
@@ -43,6 +46,20 @@ def test_peers_that_fail_are_named():
 def test_our_result_is_never_timed_unchecked(peer, words):
     with pytest.raises(RuntimeError, match=words):
         measure(jnp.sin, peer=peer)
+
+
+def test_what_is_compiled_ahead_is_not_compiled_again():
+    traces = []
+
+    def counted(x):
+        traces.append(x)
+        return jnp.sin(x)
+
+    row = toy(counted, right=jnp.sin, refuses=refuse)
+    harness.compile_ahead([row])
+    assert len(traces) == 2
+    records = harness.measure(row, LIMITS)
+    assert len(traces) == 2 and records[1]["notes"] == {"refuses": "refused"}
 
 
 def test_each_time_belongs_to_its_candidate():
