@@ -220,3 +220,8 @@ def test_bad_arguments_are_named(api):
         layer.apply(*layer[:2], x)
     with pytest.raises(AttributeError, match="no attribute 'Lineal'"):
         _ = OURS[api].Lineal
+
+
+@both_apis
+def test_completion_offers_flaxs_names_and_ours(api):
+    assert {"Dropout", "Module", "Mask"} <= {*dir(OURS[api])}

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -63,12 +63,14 @@ def activated(layer: Any, y: jax.Array) -> jax.Array:
     return ACTIVATIONS[check.activation("activation", layer.fused_activation)](y)
 
 
-def names_of(module: Any, flax: Any) -> Callable[[str], Any]:
-    """A module's `__getattr__`, by which it stands in for the whole of Flax's."""
+def names_of(
+    module: str, own: Sequence[str], flax: Any
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """A module's `__getattr__` and `__dir__`, by which it stands in for the whole of Flax's."""
 
     def get(name: str) -> Any:
         if name.startswith("_") or not hasattr(flax, name):
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         return getattr(flax, name)
 
-    return get
+    return get, lambda: [*{*own, *(name for name in dir(flax) if not name.startswith("_"))}]

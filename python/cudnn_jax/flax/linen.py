@@ -42,4 +42,4 @@ __all__ = [
     "min_pool",
 ]
 
-__getattr__ = names_of(__name__, flax.linen)
+__getattr__, __dir__ = names_of(__name__, __all__, flax.linen)

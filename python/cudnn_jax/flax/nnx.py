@@ -46,4 +46,4 @@ __all__ = [
     "min_pool",
 ]
 
-__getattr__ = names_of(__name__, flax.nnx)
+__getattr__, __dir__ = names_of(__name__, __all__, flax.nnx)
