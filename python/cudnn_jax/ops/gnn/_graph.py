@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops.gnn._calls import unsharded_rows
-from cudnn_jax.ops.gnn._edges import ends
+from cudnn_jax.ops.gnn._edges.lists import DIMS, from_edges, from_lists, on_the_host
 
 _MOST = 2**31 - 2**16  # A walk's last tile may reach beyond the edges.
 
@@ -60,7 +60,7 @@ class CscGraph:
             lists.append(_vector("map_csc_to_coo", map_csc_to_coo, len(lists[1])))
         if _is_concrete(lists):
             _check_lists(self._num_src_nodes, *lists)
-        self._arrays = _sorted(ends.from_lists, lists, count=self._num_src_nodes)
+        self._arrays = _sorted(from_lists, lists, count=self._num_src_nodes)
 
     @classmethod
     def from_edges(
@@ -94,10 +94,10 @@ class CscGraph:
             _check_ends(sources, targets, *lists)
         sizes = {"sources": sources, "destinations": targets}
         if to_device is None:
-            return cls._of(_sorted(ends.from_edges, lists, **sizes), sources)
+            return cls._of(_sorted(from_edges, lists, **sizes), sources)
         if not _is_concrete(lists):
             raise ValueError("to_device must be None for lists that are traced")
-        return cls._of(jax.tree.map(to_device, ends.on_the_host(*lists, **sizes)), sources)
+        return cls._of(jax.tree.map(to_device, on_the_host(*lists, **sizes)), sources)
 
     @classmethod
     def from_scipy(cls, matrix: Any) -> Self:
@@ -167,7 +167,7 @@ def operands(graph: Any) -> Arrays:
         raise TypeError(f"graph must be an ops.gnn.CscGraph, got {type(graph).__name__}")
     arrays = {name: check.indices("graph", x) for name, x in graph._arrays.items()}
     sizes = {"e": graph.num_edges, "i": graph.num_dst_nodes + 1, "j": graph.num_src_nodes + 1}
-    if any(x.shape != (sizes[ends.DIMS[name]],) for name, x in arrays.items()):
+    if any(x.shape != (sizes[DIMS[name]],) for name, x in arrays.items()):
         raise ValueError("graph must be a single graph. Use jax.vmap for a stack of them.")
     return arrays
 

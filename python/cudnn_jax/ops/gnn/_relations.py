@@ -14,7 +14,8 @@ from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._arrays import take
 from cudnn_jax.ops._bound import Bound
 from cudnn_jax.ops.gnn import _calls
-from cudnn_jax.ops.gnn._edges.ends import DIMS, Ends
+from cudnn_jax.ops.gnn._edges.ends import Ends
+from cudnn_jax.ops.gnn._edges.lists import DIMS
 from cudnn_jax.ops.gnn._edges.passes import passes
 from cudnn_jax.ops.gnn._edges.plain import Edges
 from cudnn_jax.ops.gnn._graph import CscGraph, operands, types_of_edges

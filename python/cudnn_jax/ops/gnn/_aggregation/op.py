@@ -2,7 +2,7 @@
 
 from cudnn_jax._primitive.declaration import Op, Pass
 from cudnn_jax.ops.gnn._aggregation import definition, triton
-from cudnn_jax.ops.gnn._edges.ends import DIMS
+from cudnn_jax.ops.gnn._edges.lists import DIMS
 
 AGGREGATION = Op(
     name="agg_simple",

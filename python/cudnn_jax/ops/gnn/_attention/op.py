@@ -8,7 +8,7 @@ from cudnn_jax._primitive.declaration import Arrays, Op
 from cudnn_jax._primitive.precision import wide, wide_dtype
 from cudnn_jax.ops._arrays import keep
 from cudnn_jax.ops.gnn._attention import gat
-from cudnn_jax.ops.gnn._edges.ends import DIMS
+from cudnn_jax.ops.gnn._edges.lists import DIMS
 from cudnn_jax.ops.gnn._edges.passes import Formula, passes
 from cudnn_jax.ops.gnn._edges.plain import Activation, Edges
 

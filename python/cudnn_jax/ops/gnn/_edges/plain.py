@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from cudnn_jax._primitive.declaration import Arrays
 from cudnn_jax._primitive.precision import wide
 from cudnn_jax.ops._arrays import keep, take
-from cudnn_jax.ops.gnn._edges.ends import Ends, both_ends, from_edges
+from cudnn_jax.ops.gnn._edges.ends import Ends, both_ends
+from cudnn_jax.ops.gnn._edges.lists import from_edges
 
 
 class Activation(NamedTuple):
