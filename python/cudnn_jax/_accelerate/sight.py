@@ -9,9 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._accelerate.masks import Band
-from cudnn_jax.ops._sdpa.options import hides
-
-_NO_SEGMENT = -(2**31)
+from cudnn_jax.ops._sdpa.options import NO_SEGMENT, hides
 
 Blind = Literal["mean", "zero", "nan", "peak"] | None
 """What a query gets that sees no key. "peak" is the mean over its least hidden keys."""
@@ -82,7 +80,7 @@ class Sight(NamedTuple):
         return total
 
     def _segments(self, query_ids: jax.Array, key_ids: jax.Array) -> dict[str, Any]:
-        options: dict[str, Any] = {"padding_segment_id": _NO_SEGMENT}
+        options: dict[str, Any] = {"padding_segment_id": NO_SEGMENT}
         for side, ids in (("query", query_ids), ("key", key_ids)):
             options[f"{side}_segment_ids"] = ids
             if self.band:  # Or else the op would count from each segment's start.

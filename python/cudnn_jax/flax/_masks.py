@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from cudnn_jax._primitive import config
 from cudnn_jax.ops import _arguments as check
+from cudnn_jax.ops._sdpa.options import NO_SEGMENT
 
 Kind = Literal["causal", "product", "both", "segments", "cache", "array"]
 
@@ -25,7 +26,6 @@ _RULES: dict[Kind, Callable[..., jax.Array]] = {
 _PLACING = {"causal_alignment", "max_segments", "padding_segment_id"} | {
     f"{side}_{name}" for side in ("query", "key") for name in ("segment_ids", "positions")
 }
-_NO_SEGMENT = -(2**31)  # To Flax, -1 is an id like any other.
 
 
 @jax.tree_util.register_dataclass
@@ -167,7 +167,7 @@ def as_options(mask: Mask, logits: tuple[int, ...], given: Mapping[str, Any]) ->
             rest.append(_Term("array", (keys[..., None, None, :],)))
         elif term.kind == "segments" and has_ids and "query_segment_ids" not in options:
             options["query_segment_ids"], options["key_segment_ids"] = per_token(term)
-            options |= {"padding_segment_id": _NO_SEGMENT, "key_positions": places(lengths[1])}
+            options |= {"padding_segment_id": NO_SEGMENT, "key_positions": places(lengths[1])}
         else:
             rest.append(term)
     if real_queries or "query_segment_ids" in options:

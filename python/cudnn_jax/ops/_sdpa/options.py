@@ -11,6 +11,9 @@ from cudnn_jax.ops._sdpa.score_mod import ScoreMod
 # From here down, float32 cannot hold a logit beside the bias.
 _HIDING_BIAS = -(2.0**23)
 
+NO_SEGMENT = -(2**31)
+"""The `padding_segment_id` for a mask that compares ids, to which -1 is one like any other."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
