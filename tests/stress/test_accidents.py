@@ -10,7 +10,7 @@ from tests.support import machine
 pytestmark = pytest.mark.gpu
 
 START = """
-import functools, gc, os, pathlib, resource, signal
+import functools, os, pathlib, resource, signal
 import jax, jax.numpy as jnp, pytest, cudnn_jax
 from cudnn_jax import ops
 from cudnn_jax._primitive.tuning import clock, store
@@ -47,15 +47,15 @@ def test_out_of_memory(run):
         """
         quarter = jax.devices()[0].memory_stats()["bytes_limit"] // 4
         large = jnp.ones((quarter // 2**22, 1024, 16, 128), jnp.bfloat16)
+        # There is no room to time this, but there is to run it.
+        assert jax.jit(lambda x: (ops.rms_norm_forward_jax(x) == 1).all())(large)
+        assert not list((native.cache_folder() / "tuning").glob("*"))
+
         attend = functools.partial(ops.sdpa_forward_jax, implementation="cudnn")
         pull_back = jax.jit(lambda x: jax.vjp(attend, x, x, x)[1](x))
         with pytest.raises(Exception, match="RESOURCE_EXHAUSTED"):
             jax.block_until_ready(pull_back(large))
-        gc.collect()  # The error's traceback may hold the failed call's results.
-
-        # There is no room to time this, but there is to run it.
-        assert jax.jit(lambda x: (ops.rms_norm_forward_jax(x) == 1).all())(large)
-        assert not list((native.cache_folder() / "tuning").glob("*"))
+        # XLA never frees the buffers that the failed call had got, so only this makes room.
         del large
         check()
         """,

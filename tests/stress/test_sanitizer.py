@@ -1,0 +1,33 @@
+"""The kernels that Triton's interpreter cannot check, or not at their real tiles."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.stress import sanitized
+from tests.support import machine
+
+pytestmark = [
+    pytest.mark.stress,
+    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
+]
+
+
+def memcheck(case):
+    pytest.importorskip("cupy")
+    command = ["compute-sanitizer", "--error-exitcode=9", sys.executable, "-m", sanitized.__name__]
+    options = {"env": os.environ | {"JAX_PLATFORMS": "cpu"}, "cwd": machine.ROOT, "timeout": 300}
+    return subprocess.run([*command, case], capture_output=True, text=True, check=False, **options)
+
+
+@pytest.mark.parametrize("case", sanitized.CASES)
+def test_no_access_is_out_of_bounds(case):
+    process = memcheck(case)
+    assert process.returncode == 0, process.stdout[:3000] + process.stderr[-3000:]
+
+
+def test_an_overrun_would_show():
+    assert "Invalid __global__ read" in memcheck("overrun").stdout
