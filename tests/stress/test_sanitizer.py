@@ -18,9 +18,11 @@ pytestmark = [
 
 def memcheck(case):
     pytest.importorskip("cupy")
-    command = ["compute-sanitizer", "--error-exitcode=9", sys.executable, "-m", sanitized.__name__]
+    # Unpadded, an overrun would land in the next array and pass.
+    tool = "compute-sanitizer", "--error-exitcode=9", "--padding=65536"
+    command = [*tool, sys.executable, "-m", sanitized.__name__, case]
     options = {"env": os.environ | {"JAX_PLATFORMS": "cpu"}, "cwd": machine.ROOT, "timeout": 300}
-    return subprocess.run([*command, case], capture_output=True, text=True, check=False, **options)
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
 
 @pytest.mark.parametrize("case", sanitized.CASES)
