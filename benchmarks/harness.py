@@ -189,7 +189,7 @@ def _argument_types(row: Row, name: str) -> tuple[Any, ...]:
 def _program(row: Row, wrap: Function, name: str, *, is_looped: bool) -> Any:
     function: Function = functools.partial(wrap, row.functions[name])
     jitted = jax.jit(clock.repeated(function) if is_looped else function)
-    options = {"xla_gpu_enable_triton_gemm": False} if row.cublas_only else None
+    options: Any = {"xla_gpu_enable_triton_gemm": False} if row.cublas_only else None
     return jitted.lower(*_argument_types(row, name)).compile(options)
 
 
