@@ -127,11 +127,11 @@ def test_every_run_of_a_large_call_agrees_with_cudnn(key_heads, window):
     assert_same(first, jax.jit(both_passes(case, "cudnn"))(inputs))
 
     @jax.jit
-    def differs(again):
+    def differs(again, first):  # XLA would take minutes to fold `first` as a constant.
         gaps = {name: abs(again[name] - x).max() / abs(x).max() for name, x in first.items()}
         return ~(gaps.pop("query") < 2**-7) | (sum(gaps.values()) != 0)
 
-    assert not any(differs(run(inputs)) for _ in range(200))
+    assert not any(differs(run(inputs), first) for _ in range(200))
 
 
 def test_a_symbolic_head_size_is_exported_as_plain_jax():
