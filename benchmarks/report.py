@@ -80,6 +80,8 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
   write, takes a ninth of the time, and cuDNN's two passes around its backward kernel a quarter.
   Our `flex_attention` has neither, and is faster than both. With segment ids our kernels are slower
   than cuDNN's, since they first sort the ids and zero the padding in copies.
+- **`nsa/compression-64k`, against our own baseline.** At this length the default is cuDNN, but on
+  Hopper `implementation="triton"` is faster. No peer beats either.
 - **`norm/instance`, forward + backward.** Here the cotangent does not depend on the output, so XLA
   reads `x` once for the output and for the backward sums. A model cannot do that. With a barrier
   between the passes, ours is the faster.
@@ -116,6 +118,7 @@ ms of back-to-back calls, and the tables give the median. Runs on separate machi
 compare only within a row. "Level" means within {level:.0%}. A row marked "looped" is so short that
 the host's dispatch would limit it, so each candidate is called {repeats} times in one program.
 XLA runs with `--xla_gpu_autotune_level=3`, at which it times its kernels and skips their check.
+Some figures are from its default level, which also checks them.
 
 "Of limit" is the least time that the row's arithmetic or memory traffic allows, over ours. The
 limits are measured at the start of a run; the last gave {flops:.0f} TFLOP/s for a large product,
@@ -127,8 +130,8 @@ pass alone comes from the difference between the two tables.
 
 In `sdpa/`, ours is `implementation=None`. The rows that show a "cudnn" baseline, and `sdpa/window`
 and `sdpa/sinks`, run on [our own kernels](attention.md#which-kernel-runs). The figures of the whole
-models, `flex/`, `sparse/`, `nsa/` and the other baselines do not yet use Hopper's attention kernels
-or that order of choice.
+models, `flex/`, `nsa/window*`, `nsa/block*` and the baseline of `sdpa/documents*` do not yet use
+Hopper's attention kernels or that order of choice.
 
 A baseline is another call of ours, timed in the same turns: mostly the same without the row's
 option. Where no peer has the option, "plain JAX" is `implementation="xla"`, or in a block-sparse
