@@ -104,7 +104,8 @@ that computes its derivative, which a model cannot do. Our backward pass is two 
 one pass, since cuDNN's kernels that scale a factor on the way in take twice as long.
 
 Softcap, ALiBi and score functions add arithmetic for every logit, which the forward pass feels
-most. Nearly all of softcap's cost is the `tanh` itself.
+most. They also keep a call on cuDNN, while their "causal" baseline runs on our faster kernels. On
+cuDNN, nearly all of softcap's cost is the `tanh` itself.
 
 ## Method
 
