@@ -177,10 +177,8 @@ def _compression(length: int, width: int = VALUE_WIDTH) -> Row:
         out = jax.nn.dot_product_attention(query, key, value, mask=mask, implementation="cudnn")
         return jnp.where(mask.any(2)[..., None, None], out, 0)
 
-    names: Any = (
-        ("triton", "cudnn") if length == SHORT else ("cudnn", "triton")
-    )  # The default first.
-    ours, other = (functools.partial(_compress, implementation=name) for name in names)
+    default_first: Any = ("cudnn", "triton") if width == WIDE else ("triton", "cudnn")
+    ours, other = (functools.partial(_compress, implementation=name) for name in default_first)
     return _row(
         "compression",
         f"a key for each {RATIO}",

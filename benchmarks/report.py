@@ -80,8 +80,6 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
   write, takes a ninth of the time, and cuDNN's two passes around its backward kernel a quarter.
   Our `flex_attention` has neither, and is faster than both. With segment ids our kernels are slower
   than cuDNN's, since they first sort the ids and zero the padding in copies.
-- **`nsa/compression-64k`, against our own baseline.** At this length the default is cuDNN, but on
-  Hopper `implementation="triton"` is faster. No peer beats either.
 - **`norm/instance`, forward + backward.** Here the cotangent does not depend on the output, so XLA
   reads `x` once for the output and for the backward sums. A model cannot do that. With a barrier
   between the passes, ours is the faster.

@@ -1,16 +1,19 @@
 import functools
 import re
 
+import jax
 import numpy as np
 import pytest
 
 import cudnn_jax
 from cudnn_jax.ops import nsa
+from cudnn_jax.ops._sdpa.triton import hopper
 from cudnn_jax.ops.nsa._compression_attention import op
 from tests.support import machine
 from tests.support.nsa import AttentionSuite, assert_attends, make_inputs, mask
 from tests.support.own_kernels import with_gradients
 from tests.support.sequences import segment_ids
+from tests.support.transforms import emulated_devices
 
 pytestmark = pytest.mark.usefixtures("kernels")
 attend = nsa.compression_attention_forward_jax
@@ -43,12 +46,22 @@ def test_values_and_gradients(sizes, ratio, dtype, options):
     assert_attends(attend, inputs, seen, implementations, ratio=ratio, **options)
 
 
-@pytest.mark.parametrize(("width", "expected"), [(128, "triton"), (192, "cudnn")])
-def test_wide_heads_run_on_cudnn(width, expected):
-    inputs = make_inputs(1, 8, 2, 2, 1, width, 128)
-    choices = cudnn_jax.explain(
-        functools.partial(with_gradients, lambda x: attend(**x, ratio=4)), inputs
-    )
+@pytest.mark.parametrize(
+    ("keys", "width", "on_hopper", "expected"),
+    [
+        (2, 128, False, "triton"),
+        (2, 192, True, "cudnn"),
+        (4096, 128, False, "cudnn"),
+        (4096, 128, True, "triton"),
+    ],
+)
+def test_default_implementation(monkeypatch, keys, width, on_hopper, expected):
+    monkeypatch.setattr(hopper, "has_hopper", lambda _: on_hopper)
+    inputs = jax.eval_shape(lambda: make_inputs(1, 4 * keys, keys, 8, 1, width, 128))
+    both = functools.partial(with_gradients, lambda x: attend(**x, ratio=4))
+    with emulated_devices():
+        choices = cudnn_jax.explain(both, inputs)
+    jax.clear_caches()
     assert [choice.implementation for choice in choices] == [expected] * 2
 
 
