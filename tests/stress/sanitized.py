@@ -2,12 +2,15 @@
 
 import dataclasses
 import sys
+from unittest import mock
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from cudnn_jax import ops, standalone
+from cudnn_jax._runtime import native
+from tests.support.variants import Memory
 
 _draw = np.random.default_rng(0)
 
@@ -27,52 +30,51 @@ def _loss(**options):
 
 
 # Long enough for Hopper's kernels, and no multiple of a tile.
-CASES = {
+ATTENTION = {
     "causal": lambda: _attention(1061, 1061, 16, is_causal=True),
     "window": lambda: _attention(1031, 1200, 2, 96, local_window_size=(200, 7)),
     "mask": lambda: _attention(1100, 1031, 4, mask=_draw.random((2, 1, 1100, 1031)) < 0.5),
+}
+CASES = ATTENTION | {
     "tokens": lambda: _loss(softcap=5.0),
     "mean": lambda: _loss(reduction="mean"),
 }
 
 
-def _allocate(t):
-    import cupy
+class ExactMemory(Memory):
+    """An allocation for each array, of its very size. In a pool, memcheck would see no overrun."""
 
-    size = int(np.prod(t.shape)) * np.dtype(t.dtype).itemsize
-    return standalone.Pointer(cupy.cuda.runtime.malloc(max(size, 1)), t.shape, t.dtype)
+    def __init__(self):
+        self.runtime = pytest.importorskip("cupy").cuda.runtime
 
+    def empty(self, t):
+        size = int(np.prod(t.shape)) * np.dtype(t.dtype).itemsize
+        return standalone.Pointer(self.runtime.malloc(max(size, 1)), t.shape, t.dtype)
 
-def _put(x):
-    import cupy
+    def write(self, pointer, x):
+        upload = self.runtime.memcpyHostToDevice
+        self.runtime.memcpy(pointer.address, x.ctypes.data, x.nbytes, upload)
 
-    if not isinstance(x, np.ndarray):
-        return x
-    pointer, runtime = _allocate(x), cupy.cuda.runtime
-    runtime.memcpy(pointer.address, x.ctypes.data, x.nbytes, runtime.memcpyHostToDevice)
-    return pointer
-
-
-def _launch(name, *inputs, **options):
-    import cupy
-
-    function, options = getattr(ops, f"{name}_standalone"), options | {"implementation": "triton"}
-    needs = standalone.query(function, *inputs, **options)
-    results = jax.tree.map(_allocate, needs.results)
-    workspace = _allocate(jax.ShapeDtypeStruct((needs.workspace_bytes,), np.uint8))
-    function(*inputs, **options, results=results, workspace=workspace, stream=0)
-    cupy.cuda.runtime.deviceSynchronize()
-    return results
+    def launch(self, name, *inputs, **options):
+        function = getattr(ops, f"{name}_standalone")
+        launch, results = self.bind(function, *inputs, **options, implementation="triton")
+        launch(stream=0)
+        self.runtime.deviceSynchronize()
+        return results
 
 
 def main(name):
+    """Prints the kernels that ran."""
+    memory = ExactMemory()
     if name == "overrun":
-        _launch("rms_norm_forward", dataclasses.replace(_put(_normal(8, 64)), shape=(9, 64)))
+        too_short = dataclasses.replace(memory.put(_normal(8, 64)), shape=(9, 64))
+        memory.launch("rms_norm_forward", too_short)
         return
-    op, *arguments = CASES[name]()
-    inputs, options = jax.tree.map(_put, arguments)
-    out, saved = _launch(f"{op}_forward", *inputs, **options, return_residual=True)
-    _launch(f"{op}_backward", out, out, saved, *inputs, **options)
+    op, inputs, options = CASES[name]()
+    with mock.patch.object(native, "plan", wraps=native.plan) as plan:
+        out, saved = memory.launch(f"{op}_forward", *inputs, **options, return_residual=True)
+        memory.launch(f"{op}_backward", out, out, saved, *inputs, **options)
+    print({call.args[0].kernel.function for call in plan.mock_calls if call.args[0].kernel})
 
 
 if __name__ == "__main__":

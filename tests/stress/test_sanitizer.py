@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from cudnn_jax._runtime import native
 from tests.stress import sanitized
 from tests.support import machine
 
@@ -29,6 +30,8 @@ def memcheck(case):
 def test_no_access_is_out_of_bounds(case):
     process = memcheck(case)
     assert process.returncode == 0, process.stdout[:3000] + process.stderr[-3000:]
+    if case in sanitized.ATTENTION and native.compute_capability(0) == 90:
+        assert "resident_forward" in process.stdout and "resident_backward" in process.stdout
 
 
 def test_an_overrun_would_show():
