@@ -1,7 +1,7 @@
 """Graph ops on random graphs with the sizes of ogbn-arxiv and ogbn-products."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -29,11 +29,10 @@ ARXIV = Size("arxiv", 169_343, 1_166_243, 8, 32)
 PRODUCTS = Size("products", 2_449_029, 123_718_280, 4, 32)
 
 
-@functools.lru_cache(maxsize=1)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _arrays(size: Size, degrees: str) -> dict[str, Any]:
     """The edges are sorted by receiver, as suits the peers."""
 
-    @jax.jit
     def draw(key: jax.Array) -> jax.Array:
         shares = jax.random.uniform(key, (size.edges,)) ** (3 if degrees == "power" else 1)
         ranks = (shares * size.nodes).astype(jnp.int32).clip(max=size.nodes - 1)
@@ -44,22 +43,6 @@ def _arrays(size: Size, degrees: str) -> dict[str, Any]:
     senders, receivers = draw(jax.random.key(0)), jnp.sort(draw(jax.random.key(1)))
     graph = gnn.CscGraph.from_edges(senders, receivers, size.nodes)
     return {"graph": graph, "senders": senders, "receivers": receivers}
-
-
-class _Constants(Mapping[str, Any]):
-    """Made when they are first read, since they can fill gigabytes."""
-
-    def __init__(self, size: Size, degrees: str) -> None:
-        self.make = functools.partial(_arrays, size, degrees)
-
-    def __getitem__(self, name: str) -> Any:
-        return self.make()[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(("graph", "senders", "receivers"))
-
-    def __len__(self) -> int:
-        return 3
 
 
 def _ours(function: Callable[..., Any], **options: Any) -> Callable[..., jax.Array]:
@@ -174,7 +157,7 @@ def _row(op: str, size: Size, degrees: str, shapes: Any, candidates: Any, **more
         candidates,
         0,
         0,
-        _Constants(size, degrees),
+        make_constants=functools.partial(_arrays, size, degrees),
         moved_bytes=moved,
         backward_bytes=moved,
         rounds=3 if size == PRODUCTS or (op, degrees) == ("gat", "hub") else None,

@@ -41,6 +41,8 @@ class Row:
     """None for a row that is forward only."""
     constants: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Further arrays, which every candidate takes by name. They are traced, as in a model."""
+    make_constants: Callable[[], Mapping[str, Any]] = dict
+    """Gives more of them, which are too large to keep. It has to be traceable."""
     prepare: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
     """For a candidate that wants its inputs in another form, the conversion. It is not timed."""
     baselines: Mapping[str, Function] = dataclasses.field(default_factory=dict)
@@ -77,6 +79,10 @@ class Row:
         return {**self.candidates, **self.baselines}
 
     @property
+    def wraps(self) -> list[Function]:
+        return [_forward] if self.backward_flops is None else [_forward, _both]
+
+    @property
     def all_shapes(self) -> tuple[tuple[int, ...], ...]:
         """Of the inputs, and then of the cotangent."""
         return *self.shapes, self.out_shape or self.shapes[0]
@@ -94,12 +100,11 @@ def measure_limits() -> dict[str, float]:
 def compile_ahead(rows: Sequence[Row]) -> None:
     """Many rows at once. A failure is dropped: `measure` tries again, and reports it."""
     with ThreadPoolExecutor(_COMPILERS) as pool:
-        for row in rows:
-            wraps = [_forward] if row.backward_flops is None else [_forward, _both]
-            # Tuning, and making constants on demand, would use the GPU while XLA times kernels.
-            if not row.is_tuned and isinstance(row.constants, dict) and row.donates is None:
-                for wrap, name in itertools.product(wraps, row.functions):
-                    pool.submit(_program, row, wrap, name, is_looped=False)
+        for row in (row for row in rows if row.donates is None):
+            # Our tuning would use the GPU while XLA times its kernels.
+            names = row.candidates.keys() - {OURS} if row.is_tuned else row.functions
+            for wrap, name in itertools.product(row.wraps, names):
+                pool.submit(_program, row, wrap, name, is_looped=False)
 
 
 def measure(row: Row, limits: Mapping[str, float]) -> list[dict[str, Any]]:
@@ -109,17 +114,17 @@ def measure(row: Row, limits: Mapping[str, float]) -> list[dict[str, Any]]:
     for place, mean in row.means.items():
         inputs[place] += mean
     moved = row.moved_bytes or sum(x.nbytes for x in (*inputs, d_out))
-    passes: list[tuple[str, Any, float, int]] = [("forward", _forward, row.flops, moved)]
-    if row.backward_flops is not None:
-        in_all = moved + (row.backward_bytes or 2 * moved)
-        passes.append(("forward + backward", _both, row.flops + row.backward_flops, in_all))
+    all_flops = row.flops + (row.backward_flops or 0)
+    all_moved = moved + (row.backward_bytes or 2 * moved)
+    passes = ("forward", row.flops, moved), ("forward + backward", all_flops, all_moved)
+    arguments = inputs, d_out, jax.device_put({**row.constants, **row.make_constants()})
 
     records: list[dict[str, Any]] = []
-    for label, wrap, flops, nbytes in passes:
-        calls, notes = _checked_calls(row, wrap, inputs, d_out)
+    for wrap, (label, flops, nbytes) in zip(row.wraps, passes, strict=False):
+        calls, notes = _checked_calls(row, wrap, arguments)
         is_looped = row.loops_if_short and _is_short(calls)
         if is_looped:
-            calls, notes = _checked_calls(row, wrap, inputs, d_out, is_looped=True)
+            calls, notes = _checked_calls(row, wrap, arguments, is_looped=True)
         repeats = clock.REPEATS if is_looped else 1
         seconds = {name: each / repeats for name, each in time_in_turn(calls, row.rounds).items()}
         baselines = {name: round(seconds.pop(name) * 1e6, 1) for name in row.baselines}
@@ -182,7 +187,7 @@ def _both(function: Function, inputs: list[jax.Array], d_out: jax.Array, constan
 def _argument_types(row: Row, name: str) -> tuple[Any, ...]:
     *inputs, d_out = (jax.ShapeDtypeStruct(shape, row.dtype) for shape in row.all_shapes)
     given = jax.eval_shape(row.prepare[name], *inputs) if name in row.prepare else inputs
-    return given, d_out, dict(row.constants)
+    return given, d_out, {**row.constants, **jax.eval_shape(row.make_constants)}
 
 
 @functools.cache
@@ -194,10 +199,10 @@ def _program(row: Row, wrap: Function, name: str, *, is_looped: bool) -> Any:
 
 
 def _checked_calls(
-    row: Row, wrap: Function, inputs: list[jax.Array], d_out: jax.Array, is_looped: bool = False
+    row: Row, wrap: Function, arguments: tuple[Any, ...], is_looped: bool = False
 ) -> tuple[dict[str, Callable[[], Any]], dict[str, str]]:
     """The candidates that run, and a note on each that does not run or is wrong."""
-    constants = jax.device_put(dict(row.constants))
+    inputs, d_out, constants = arguments
 
     def compiled(name: str, function: Function) -> Callable[[], Any]:
         given = row.prepare[name](*inputs) if name in row.prepare else inputs

@@ -62,6 +62,29 @@ def test_what_is_compiled_ahead_is_not_compiled_again():
     assert len(traces) == 2 and records[1]["notes"] == {"refuses": "refused"}
 
 
+def test_our_tuning_is_left_until_the_peers_have_compiled():
+    traced = []
+    ours, peer = (lambda x, name=name: traced.append(name) or x for name in ("ours", "peer"))
+    harness.compile_ahead([dataclasses.replace(toy(ours, peer=peer), is_tuned=True)])
+    assert traced == ["peer"] * 2
+
+
+def test_large_constants_are_made_once_and_only_to_be_measured():
+    made = []
+
+    def make():
+        gain = jnp.ones((8, 8))
+        made.append(not isinstance(gain, jax.core.Tracer))
+        return {"gain": gain}
+
+    row = toy(lambda x, gain: x * gain, peer=lambda x, gain: gain * x)
+    row = dataclasses.replace(row, make_constants=make)
+    harness.compile_ahead([row])
+    assert made and not any(made)
+    harness.measure(row, LIMITS)
+    assert sum(made) == 1
+
+
 def test_each_time_belongs_to_its_candidate():
     seconds = harness.time_in_turn({"slow": lambda: time.sleep(0.02), "fast": lambda: None})
     assert seconds["fast"] < 0.02 <= seconds["slow"]
