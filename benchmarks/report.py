@@ -67,6 +67,7 @@ float16. Pointers and CuPy's arrays go to `_standalone`. Each is the median of {
 
 Milliseconds to lower a function under `fuse`, with its plan, in a process that has loaded cuDNN.
 "Cold" has empty caches, the driver's included. Python's garbage is collected before each timing.
+The first row's tuned times include importing Triton, whose version is in the cache's key.
 
 {planning}
 
@@ -80,13 +81,14 @@ Milliseconds to lower a function under `fuse`, with its plan, in a process that 
   write, takes a ninth of the time, and cuDNN's two passes around its backward kernel a quarter.
   Our `flex_attention` has neither, and is faster than both. With segment ids our kernels are slower
   than cuDNN's, since they first sort the ids and zero the padding in copies.
+- **`nsa/window*`, forward + backward.** Under a window, our backward kernel for Hopper is slow
+  where 16 query heads share a key head. Smaller groups have not been timed. Such a call is faster
+  with `implementation="cudnn"`.
 - **`norm/instance`, forward + backward.** Here the cotangent does not depend on the output, so XLA
   reads `x` once for the output and for the backward sums. A model cannot do that. With a barrier
   between the passes, ours is the faster.
 - **`model/resnet` with the import alone.** XLA cannot fuse the ReLU and the skip into our batch
   norm. Given them as arguments, it is faster than stock Flax.
-- **`resnet50/11`, forward + backward.** XLA runs both candidates. Timed apart from the other rows,
-  they get the same kernels and are level; the cause of this gap is not known.
 - **`grouped/qwen3-skewed`, against a dense product.** Padding each of its many small groups to 128
   rows adds 12% to the tiles. No grouped peer is faster.
 - **`loss/tokens`, forward + backward.** It computes the logits twice, which makes four products
@@ -117,7 +119,8 @@ ms of back-to-back calls, and the tables give the median. Runs on separate machi
 compare only within a row. "Level" means within {level:.0%}. A row marked "looped" is so short that
 the host's dispatch would limit it, so each candidate is called {repeats} times in one program.
 XLA runs with `--xla_gpu_autotune_level=3`, at which it times its kernels and skips their check.
-Some figures are from its default level, which also checks them.
+`model/resnet` is from its default level, which also checks them. On a GPU of 80 GB, the peer of
+`moe/qwen3` needs a run of its own, with `XLA_PYTHON_CLIENT_MEM_FRACTION=0.93`.
 
 "Of limit" is the least time that the row's arithmetic or memory traffic allows, over ours. The
 limits are measured at the start of a run; the last gave {flops:.0f} TFLOP/s for a large product,
@@ -128,9 +131,7 @@ and understates that of `norm/residual`, whose two cotangents are one array. The
 pass alone comes from the difference between the two tables.
 
 In `sdpa/`, ours is `implementation=None`. The rows that show a "cudnn" baseline, and `sdpa/window`
-and `sdpa/sinks`, run on [our own kernels](attention.md#which-kernel-runs). The figures of the whole
-models, `flex/`, `nsa/window*`, `nsa/block*` and the baseline of `sdpa/documents*` do not yet use
-Hopper's attention kernels or that order of choice.
+and `sdpa/sinks`, run on [our own kernels](attention.md#which-kernel-runs).
 
 A baseline is another call of ours, timed in the same turns: mostly the same without the row's
 option. Where no peer has the option, "plain JAX" is `implementation="xla"`, or in a block-sparse
