@@ -52,9 +52,9 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("thorough") and not (
-        machine.HAS_GPU or item.config.getoption("thorough")
-    ):
+    spared = (mark.kwargs.get("but", ()) for mark in item.iter_markers("thorough"))
+    is_slow = any(item.originalname not in names for names in spared)
+    if is_slow and not (machine.HAS_GPU or item.config.getoption("thorough")):
         pytest.skip("slow in emulation; pass --thorough")
     if not machine.HAS_GPU and any(map(item.get_closest_marker, ("gpu", "large", "stress"))):
         pytest.skip("needs an NVIDIA GPU")

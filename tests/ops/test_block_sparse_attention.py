@@ -38,7 +38,7 @@ def seen_by_loops(case, block_indices, block_size, block_counts=2**30, block_siz
     return seen
 
 
-@pytest.mark.parametrize("seed", machine.sampled(range(15), 3))
+@pytest.mark.parametrize("seed", machine.sampled(range(15), 5))
 def test_random_lists(seed):
     """They repeat blocks, and hold numbers far out of range."""
     rng = np.random.default_rng(seed)

@@ -14,7 +14,7 @@ from cudnn_jax.ops._sdpa.op import FLEX
 from tests.support import machine, own_kernels
 from tests.support.attention import Case, assert_matches, cotangents_for, ours, visible
 from tests.support.compare import assert_same, normal
-from tests.support.transforms import TransformSuite
+from tests.support.transforms import TransformSuite, sampled_suite
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -197,6 +197,7 @@ def test_kernels_compile():
     )
 
 
+@sampled_suite
 class TestTransforms(TransformSuite):
     op, implementation = FLEX, "triton"
     intervals = KeyIntervals(np.arange(16)[:, None] - 5, np.arange(16)[:, None] + 1)

@@ -19,7 +19,14 @@ from tests.support.own_kernels import (
     configuration,
     with_gradients,
 )
-from tests.support.transforms import AXES, TransformSuite, collectives, emulated_devices, make_mesh
+from tests.support.transforms import (
+    AXES,
+    TransformSuite,
+    collectives,
+    emulated_devices,
+    make_mesh,
+    sampled_suite,
+)
 
 optax = pytest.importorskip("optax")
 forward = functools.partial(ops.linear_cross_entropy_forward_jax, implementation="triton")
@@ -339,6 +346,7 @@ def test_over_four_billion_logits_in_little_memory(transpose_weight, reduction):
         assert jnp.linalg.norm(a - b) < 2**-7 * jnp.linalg.norm(b)
 
 
+@sampled_suite
 class TestTransforms(TransformSuite):
     op = op.declare(2, False)
     implementation = "triton"

@@ -59,6 +59,19 @@ def assert_choices_do_not_mix(function, expected, inputs):
         assert_same(*pull_back(1.0), expected[name])
 
 
+# For an op that is slow to emulate. These tests meet its own rules; the rest, mostly shared code.
+sampled_suite = pytest.mark.thorough(
+    but=(
+        "test_jit",
+        "test_backward_function_equals_vjp",
+        "test_unwanted_gradients_are_not_computed",
+        "test_grad_of_nested_vmap",
+        "test_checkpoint",
+        "test_mesh",
+    )
+)
+
+
 class TransformSuite:
     """A subclass gives `op`, `implementation`, and these three methods.
 

@@ -144,9 +144,7 @@ SHARDED = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("case", "implementation"), [*SHARDED[:2], *machine.sampled(SHARDED[2:], 2)], ids=repr
-)
+@pytest.mark.parametrize(("case", "implementation"), machine.first(SHARDED, 2), ids=repr)
 def test_a_sequence_on_8_emulated_devices_equals_one_device(case, implementation):
     with emulated_devices() as devices:
         inputs, mesh = case.inputs(), make_mesh(devices, (8, 1), AxisType.Auto)

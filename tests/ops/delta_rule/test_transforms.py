@@ -4,9 +4,10 @@ import pytest
 from cudnn_jax.ops._delta_rule import op
 from tests.support.compare import normal
 from tests.support.delta_rule import GATED, KIMI, Case
-from tests.support.transforms import TransformSuite
+from tests.support.transforms import TransformSuite, sampled_suite
 
 
+@sampled_suite
 class TestGatedDeltaNet(TransformSuite):
     """The suite tries every mix of mapped inputs, so few arrays give all the others."""
 

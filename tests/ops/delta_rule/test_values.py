@@ -72,17 +72,17 @@ def drawn(seed):
     )
 
 
-@pytest.mark.parametrize("case", [*CASES[:3], *machine.sampled(CASES[3:], 7)], ids=repr)
+@pytest.mark.parametrize("case", machine.first(CASES, 4), ids=repr)
 def test_kernels(case):
     assert_matches(case)
 
 
-@pytest.mark.parametrize("seed", machine.sampled(range(12), 11))
+@pytest.mark.parametrize("seed", machine.first(range(12), 1))
 def test_drawn_calls(seed):
     assert_matches(drawn(seed))
 
 
-@pytest.mark.parametrize("case", machine.sampled(CASES[2:12], 3), ids=repr)
+@pytest.mark.parametrize("case", machine.sampled(CASES[2:12], 5), ids=repr)
 def test_the_definition_is_the_recurrence(case):
     case = dataclasses.replace(case, dtype="float32", state=case.state and "float32")
     inputs = case.inputs()

@@ -16,7 +16,13 @@ from tests.support import machine, own_kernels
 from tests.support.compare import assert_same, normal
 from tests.support.own_kernels import assert_rounded, with_gradients
 from tests.support.sequences import lists, segment_ids, sequences
-from tests.support.transforms import TransformSuite, collectives, emulated_devices, make_mesh
+from tests.support.transforms import (
+    TransformSuite,
+    collectives,
+    emulated_devices,
+    make_mesh,
+    sampled_suite,
+)
 
 pytestmark = pytest.mark.usefixtures("kernels")
 PACKED = segment_ids([(0, 3), (1, 70), (-1, 5), (0, 72)], [(-1, 2), (7, 1), (8, 140), (-1, 7)])
@@ -279,6 +285,7 @@ def test_kernels_compile(sizes, dtype, options):
     own_kernels.assert_compiles(run, make_inputs(*sizes, dtype))
 
 
+@sampled_suite
 class TestIndexer(TransformSuite):
     op = op.DENSE
     implementation = "triton"

@@ -16,7 +16,7 @@ from tests.support import machine, own_kernels
 from tests.support.compare import assert_as_good_as, assert_same, normal
 from tests.support.own_kernels import with_gradients
 from tests.support.sequences import lists
-from tests.support.transforms import TransformSuite, emulated_devices, make_mesh
+from tests.support.transforms import TransformSuite, emulated_devices, make_mesh, sampled_suite
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -208,6 +208,7 @@ def test_a_full_gpu_with_many_queries_on_few_keys():
     assert all(jnp.array_equal(run(inputs), first) for _ in range(10))
 
 
+@sampled_suite
 class TestSparseAttention(TransformSuite):
     op = op.ATTENTION
     implementation = "triton"

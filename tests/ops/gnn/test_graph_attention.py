@@ -13,6 +13,7 @@ from tests.support import machine, own_kernels
 from tests.support.compare import assert_same
 from tests.support.graphs import EdgeList, GraphSuite
 from tests.support.own_kernels import assert_matches, with_gradients
+from tests.support.transforms import sampled_suite
 
 pytestmark = pytest.mark.usefixtures("kernels", "short_chunks")
 FORWARD = {
@@ -257,6 +258,7 @@ def test_a_node_with_a_million_edges_gives_the_same_bits_in_little_memory(kind):
 NODES = ("src_features", (4, 2, 4)), ("dst_features", (4, 2, 4))
 
 
+@sampled_suite
 class TestGat(GraphSuite):
     op, functions = op.GAT, (gnn.mha_gat_forward_jax, gnn.mha_gat_backward_jax)
     shapes = (*NODES, ("src_weight", (2, 4)), ("dst_weight", (2, 4)))

@@ -11,7 +11,13 @@ from cudnn_jax.ops._grouped_gemm.op import declare
 from tests.support import machine
 from tests.support.compare import assert_same, normal
 from tests.support.grouped import Case
-from tests.support.transforms import TransformSuite, collectives, emulated_devices, make_mesh
+from tests.support.transforms import (
+    TransformSuite,
+    collectives,
+    emulated_devices,
+    make_mesh,
+    sampled_suite,
+)
 
 ROWS = 160 if machine.HAS_GPU else 16  # On a GPU, enough for Hopper's kernels.
 PLAIN = Case(tuple(ROWS // 16 * n for n in (5, 0, 7, 2)), ROWS, depth=16, columns=16)
@@ -37,6 +43,7 @@ class TestGroupedGemm(GroupedSuite):
     case, op = PLAIN, declare(is_gated=False, is_linear=True)
 
 
+@sampled_suite
 class TestGroupedGemmGlu(GroupedSuite):
     case, op = GATED, declare(is_gated=True)
 

@@ -224,7 +224,7 @@ def test_refusals_say_why(kernels):
         GATED(GATED.inputs(), activation=jnp.arctan2)
 
 
-@pytest.mark.parametrize("case", machine.sampled(CASES[3:7], 3), ids=str)
+@pytest.mark.parametrize("case", machine.first(CASES[3:7], 1), ids=str)
 def test_general_kernels_compile(case):
     own_kernels.assert_compiles(jax.value_and_grad(lambda x: case(x).sum()), case.inputs())
 

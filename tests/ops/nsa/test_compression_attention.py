@@ -13,7 +13,7 @@ from tests.support import machine
 from tests.support.nsa import AttentionSuite, assert_attends, make_inputs, mask
 from tests.support.own_kernels import with_gradients
 from tests.support.sequences import segment_ids
-from tests.support.transforms import emulated_devices
+from tests.support.transforms import emulated_devices, sampled_suite
 
 pytestmark = pytest.mark.usefixtures("kernels")
 attend = nsa.compression_attention_forward_jax
@@ -88,6 +88,7 @@ def test_bad_arguments(keys, options, error, words):
         attend(**make_inputs(1, 12, keys, 2, 1, 8, 8), **options, implementation="cudnn")
 
 
+@sampled_suite
 class TestCompressionAttention(AttentionSuite):
     op, keys, implementation = op.COMPRESSION, 2, "cudnn"
     functions = attend, nsa.compression_attention_backward_jax

@@ -14,7 +14,7 @@ from tests.support.compare import assert_same
 from tests.support.nsa import AttentionSuite, assert_attends, make_inputs, mask
 from tests.support.own_kernels import with_gradients
 from tests.support.sequences import segment_ids
-from tests.support.transforms import emulated_devices
+from tests.support.transforms import emulated_devices, sampled_suite
 
 pytestmark = pytest.mark.usefixtures("kernels")
 attend = functools.partial(nsa.selection_attention_forward_jax, implementation="triton")
@@ -168,6 +168,7 @@ def test_many_queries_on_few_blocks_give_the_same_bits_each_time():
             assert all(map(jnp.array_equal, jax.tree.leaves(both(inputs)), first))
 
 
+@sampled_suite
 class TestSelectionAttention(AttentionSuite):
     op, keys = op.SELECTION, 5
     functions = nsa.selection_attention_forward_jax, nsa.selection_attention_backward_jax

@@ -31,7 +31,7 @@ def attend(arrays, static=(), implementation="cudnn", **options):
     )
 
 
-@pytest.mark.parametrize("case", machine.sampled(SWEEP, 8), ids=str)
+@pytest.mark.parametrize("case", machine.sampled(SWEEP, 12), ids=str)
 def test_matches_float32(case):
     inputs, (arrays, static) = case.dense.inputs(), case.arguments()
     seen, plain, exact = expected_results(inputs, case.dense.options(), cotangents_for(inputs))

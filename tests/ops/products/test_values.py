@@ -64,7 +64,7 @@ def name(case):
     return str(case).partition("<function")[0]
 
 
-@pytest.mark.parametrize("case", CASES + machine.sampled(SWEEP, 12), ids=name)
+@pytest.mark.parametrize("case", CASES + machine.sampled(SWEEP, 24), ids=name)
 def test_matches(case):
     # Half the cases get the kernel that all shapes share, and the others cuDNN's first choice.
     with cudnn_jax.config(reproducible=zlib.crc32(name(case).encode()) % 2 == 0):

@@ -24,7 +24,7 @@ def _cudnn():
 
 @pytest.mark.parametrize(
     "case",
-    CASES + OPTION_CASES + machine.sampled(SWEEP + OPTION_SWEEP, 21),
+    machine.sampled(CASES + OPTION_CASES, 2) + machine.sampled(SWEEP + OPTION_SWEEP, 21),
     ids=str,
 )
 def test_h100_supports_both_passes(case):
@@ -38,7 +38,7 @@ def test_h100_supports_both_passes(case):
         native.check_support(step, machine.H100)
 
 
-@pytest.mark.parametrize("name", SCORE_MODS)
+@pytest.mark.parametrize("name", machine.sampled(SCORE_MODS, 2))
 def test_h100_supports_score_functions_beside_every_mask(name):
     masks = {"key_lengths": (9, 99), "is_causal": True, "bottom_right": True, "window": (9, 0)}
     test_h100_supports_both_passes(Case(score_mod=name, **masks))

@@ -15,7 +15,7 @@ from tests.support.attention_cases import random_case
 from tests.support.compare import assert_same, normal, wide
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", machine.first(range(12), 6))
 def test_definition_means_what_jax_nn_means(seed):
     case = Case(**vars(random_case(1000 + seed)) | {"dtype": "float32", "value_dim": 0})
     inputs, options = case.inputs(), case.options()

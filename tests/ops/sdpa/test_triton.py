@@ -65,8 +65,8 @@ def chosen(case, **options):
 @pytest.mark.parametrize(
     "case",
     machine.sampled(OWN_CASES, 8)
-    + machine.sampled(CASES + OPTION_CASES, 26)
-    + machine.sampled(SWEEP[:12] + OPTION_SWEEP[:24], 24),
+    + machine.sampled(CASES + OPTION_CASES, 52)
+    + machine.sampled(SWEEP[:12] + OPTION_SWEEP[:24], 36),
     ids=str,
 )
 def test_matches_float32(case):

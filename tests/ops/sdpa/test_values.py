@@ -38,7 +38,7 @@ both = pytest.mark.parametrize("implementation", ["cudnn", "xla"])
 
 @pytest.mark.parametrize(
     "case",
-    machine.sampled(CASES + OPTION_CASES, 8) + machine.sampled(SWEEP + OPTION_SWEEP, 52),
+    machine.sampled(CASES + OPTION_CASES, 12) + machine.sampled(SWEEP + OPTION_SWEEP, 52),
     ids=str,
 )
 def test_matches_float32(case):
