@@ -56,7 +56,7 @@ sanitize: .venv/package .venv/group-test build/sanitized/library
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:protect_shadow_gap=0 \
 	  CUDNN_JAX_TEST_EXTENSION=$$(echo build/sanitized/library/cudnn_jax/_runtime/*.so) \
-	  $(BIN)/pytest --capture=sys -m native
+	  $(BIN)/pytest -m native
 
 docs: .venv/group-docs
 	$(BIN)/mkdocs build --strict
