@@ -214,7 +214,3 @@ class TestTransforms(TransformSuite):
         out, lse = attend(**inputs, **others, return_residual=True)
         gradients = ops.flex_attention_backward_jax(d_out, out, lse, **inputs, **others)
         return {name: getattr(gradients, name) for name in inputs}
-
-    @pytest.mark.thorough
-    def test_vmap_over_every_mix_of_operands(self):
-        super().test_vmap_over_every_mix_of_operands()

@@ -263,10 +263,6 @@ class TestGat(GraphSuite):
     op, functions = op.GAT, (gnn.mha_gat_forward_jax, gnn.mha_gat_backward_jax)
     shapes = (*NODES, ("src_weight", (2, 4)), ("dst_weight", (2, 4)))
 
-    @pytest.mark.thorough
-    def test_vmap_over_every_mix_of_operands(self):
-        super().test_vmap_over_every_mix_of_operands()
-
 
 @pytest.mark.thorough
 class TestGatV2(GraphSuite):
