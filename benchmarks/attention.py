@@ -55,7 +55,7 @@ def row(
     )
 
 
-def _beside_cudnn(row: Row) -> Row:
+def beside_cudnn(row: Row) -> Row:
     """For a row in which our own kernels come first."""
     on_cudnn = functools.partial(row.candidates[OURS], implementation="cudnn")
     return dataclasses.replace(row, baselines={"cudnn": on_cudnn})
@@ -84,12 +84,12 @@ def rows() -> list[Row]:
     causal: dict[str, Any] = {"is_causal": True, "visible": 0.5}
     lengths = np.random.default_rng(0).integers(256, 513, 32, np.int32)
     return [
-        _beside_cudnn(row("sdpa/causal", "causal", llm, **causal)),
-        _beside_cudnn(row("sdpa/full", "not causal", llm)),
-        _beside_cudnn(
+        beside_cudnn(row("sdpa/causal", "causal", llm, **causal)),
+        beside_cudnn(row("sdpa/full", "not causal", llm)),
+        beside_cudnn(
             row("sdpa/grouped", "causal, 8 key heads", (2, 8192, 32, 128), key_heads=8, **causal)
         ),
-        _beside_cudnn(row("sdpa/causal-64", "causal", (32, 1024, 16, 64), **causal)),
+        beside_cudnn(row("sdpa/causal-64", "causal", (32, 1024, 16, 64), **causal)),
         row("sdpa/encoder", "not causal", (32, 1024, 16, 64)),
         dataclasses.replace(
             row(
@@ -102,6 +102,17 @@ def rows() -> list[Row]:
             ),
             baselines={"causal": candidates_with(is_causal=True)[OURS]},
         ),
+        beside_cudnn(
+            row(
+                "sdpa/grouped-window",
+                "causal, 8 key heads, window of 4096",
+                (1, 16384, 32, 128),
+                key_heads=8,
+                is_causal=True,
+                local_window_size=(4095, 0),
+                visible=7 / 32,
+            )
+        ),
         row("sdpa/vit", "not causal", (256, 197, 12, 64)),
         row(
             "sdpa/padded",
@@ -111,7 +122,7 @@ def rows() -> list[Row]:
             key_value_seq_lengths=lengths,
             visible=float(np.mean(np.square(lengths / 512))),
         ),
-        _beside_cudnn(
+        beside_cudnn(
             row("sdpa/bias", "bias [1, N, T, S]", (16, 1024, 16, 64), bias=(1, 16, 1024, 1024))
         ),
         row("sdpa/decode", "4096 keys, 8 key heads", (64, 1, 32, 128), keys=4096, key_heads=8),

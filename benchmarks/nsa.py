@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import pytorch
+from benchmarks.attention import beside_cudnn
 from benchmarks.dsa import PEER, in_parts
 from benchmarks.harness import OURS, Row
 from cudnn_jax import ops
@@ -232,7 +233,7 @@ def _window(length: int) -> Row:
         "jax.nn cudnn": functools.partial(stock, is_causal=True, local_window_size=(WINDOW - 1, 0)),
     }
     sizes = length, length, VALUE_WIDTH
-    return _row("window", f"a window of {WINDOW}", sizes, WINDOW, candidates)
+    return beside_cudnn(_row("window", f"a window of {WINDOW}", sizes, WINDOW, candidates))
 
 
 def _mixed(branches: Callable[..., Any], query: Any, key: Any, value: Any) -> jax.Array:

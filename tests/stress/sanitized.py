@@ -29,10 +29,10 @@ def _loss(**options):
     return "linear_cross_entropy", (_normal(333, 72), _normal(72, 1003), labels), options
 
 
-# Long enough for Hopper's kernels, and no multiple of a tile.
+# Long enough for Hopper's kernels, and no multiple of a tile. The window's jobs have four heads.
 ATTENTION = {
     "causal": lambda: _attention(1061, 1061, 16, is_causal=True),
-    "window": lambda: _attention(1031, 1200, 2, 96, local_window_size=(200, 7)),
+    "window": lambda: _attention(8431, 8600, 2, 96, local_window_size=(200, 7)),
     "mask": lambda: _attention(1100, 1031, 4, mask=_draw.random((2, 1, 1100, 1031)) < 0.5),
 }
 CASES = ATTENTION | {

@@ -59,6 +59,8 @@ CASES = [
     wide_heads(positions="permuted", window=(100, 10)),
     wide_heads(mask="nts", key_heads=1),
     wide_heads(mask="bs", keys=289),
+    wide_heads(queries=700, keys=700, window=(200, 0), key_heads=1),
+    wide_heads(queries=650, keys=700, window=(70, 130), key_heads=2),
     *map(random_case, range(20)),
 ]
 
@@ -117,10 +119,12 @@ def test_nan_stays_in_its_sequence_and_head():
 
 
 @on_hopper
-@pytest.mark.parametrize(("key_heads", "window"), [(16, None), (2, (700, 0))])
-def test_every_run_of_a_large_call_agrees_with_cudnn(key_heads, window):
+@pytest.mark.parametrize(
+    ("length", "key_heads", "window"), [(2100, 16, None), (2100, 2, (700, 0)), (8200, 2, None)]
+)
+def test_every_run_of_a_large_call_agrees_with_cudnn(length, key_heads, window):
     """A race would show in some runs only. The queries' gradient alone has no fixed bits."""
-    case = Case(4, 2100, 2100, 16, key_heads, 128, is_causal=True, window=window)
+    case = Case(8400 // length, length, length, 16, key_heads, 128, is_causal=True, window=window)
     inputs, run = case.inputs(), jax.jit(both_passes(case, None))
     assert list(resident_steps(run, inputs)) == RESIDENT
     first = run(inputs)
@@ -171,6 +175,20 @@ def test_what_an_h100_chooses(monkeypatch, changes, expected):
     jax.clear_caches()
     found = ["hopper" if "resident" in str(c.steps) else c.implementation for c in choices]
     assert found == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("length", "window", "heads"), [(4096, None, 4), (8192, None, 1), (8192, (4095, 0), 4)]
+)
+def test_a_job_takes_one_head_where_its_keys_reach_far(monkeypatch, length, window, heads):
+    monkeypatch.setattr(hopper, "has_hopper", lambda _: True)
+    case = Case(4, length, length, 32, 8, 128, is_causal=True, window=window)
+    query, key = (jax.ShapeDtypeStruct((4, length, n, 128), case.dtype) for n in (32, 8))
+    attend = functools.partial(ops.sdpa_forward_jax, **case.options(), implementation="triton")
+    with emulated_devices():
+        steps = resident_steps(lambda *x: jax.vjp(attend, *x)[1](x[0]), query, key, key)
+    jax.clear_caches()
+    assert steps["resident_backward"].kernel.constants["T"].members == heads
 
 
 @pytest.mark.usefixtures("at_any_size")

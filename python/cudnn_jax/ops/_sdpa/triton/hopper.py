@@ -22,6 +22,8 @@ _FORWARD = Tiling(LARGEST_TILE, LARGEST_TILE, warps=4, stages=2)
 _BACKWARD = Tiling(LARGEST_TILE, WARPGROUP_ROWS, warps=4, stages=2)
 _SHORTEST = 1024  # Shorter jobs spend too long on beginning and ending.
 _FEWEST_TOKENS = 2**15  # Over all heads: two jobs for nearly every processor.
+# Where so many queries see a key, a job for each head saves more in L2 than their sum costs.
+_LONG_REACH = 8192
 
 
 def is_plain_and_large(arrays: Mapping[str, Any], options: Options) -> bool:
@@ -52,11 +54,7 @@ def forward(launches: Launches, writes: Mapping[str, Any]) -> Arrays:
 
 
 def backward(launches: Launches, reads: Arrays, lse: jax.Array) -> Arrays:
-    problem, kinds = launches.problem, launches.kinds
-    blocks = kernels.blocks(problem.keys.length, _BACKWARD.held)
-    parts = parts_of(problem.group, problem.batch * problem.keys.heads * blocks)
-    if kinds is not None and kinds.shape[1] > problem.keys.heads:
-        parts = problem.group  # The heads of a job follow one plan.
+    problem, parts = launches.problem, _parts(launches)
 
     def in_parts(x: jax.Array) -> Any:
         return jax.ShapeDtypeStruct((*x.shape[:3], parts, x.shape[3]), x.dtype)
@@ -75,6 +73,20 @@ def backward(launches: Launches, reads: Arrays, lse: jax.Array) -> Arrays:
         P=problem,
     )
     return d_query | {n: x[:, :, :, 0] if parts == 1 else x.sum(3) for n, x in results.items()}
+
+
+def _parts(launches: Launches) -> int:
+    """The jobs among which the query heads of a tile of keys are shared out."""
+    problem, kinds = launches.problem, launches.kinds
+    if kinds is not None and kinds.shape[1] > problem.keys.heads:
+        return problem.group  # The heads of a job follow one plan.
+    reach = problem.queries.length
+    if problem.keys_before is not None and problem.keys_after is not None:
+        reach = min(reach, problem.keys_before + 1 + problem.keys_after)
+    if kinds is None and reach >= _LONG_REACH:
+        return problem.group
+    blocks = kernels.blocks(problem.keys.length, _BACKWARD.held)
+    return parts_of(problem.group, problem.batch * problem.keys.heads * blocks)
 
 
 def _launch(

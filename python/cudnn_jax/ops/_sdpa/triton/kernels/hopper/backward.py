@@ -119,11 +119,12 @@ def _place(job, plan, P: gl.constexpr, T: gl.constexpr, R: gl.constexpr):
 
 @gluon.jit
 def _stop(place, step, T: gl.constexpr, R: gl.constexpr):
+    """A head at a time, so that the next job finds a tile while it is still in the L2 cache."""
     part, steps, route = place[1], place[3], place[4]
-    # With several heads, only jobs that begin at the same end share tiles in the L2 cache.
-    tile = step if T.members == 1 else (steps - 1 - step) // T.members
-    first_query, is_partial = tiles.stop(route, tile, R, T)
-    return part * T.members + step % T.members, first_query, is_partial
+    steps_of_head = steps // T.members
+    member = 0 if T.members == 1 else step // steps_of_head
+    first_query, is_partial = tiles.stop(route, step - member * steps_of_head, R, T)
+    return part * T.members + member, first_query, is_partial
 
 
 @gluon.jit
