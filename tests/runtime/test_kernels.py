@@ -72,6 +72,24 @@ def test_exit_while_a_kernel_is_emulated():
     )
 
 
+@pytest.mark.parametrize("access", ["reads", "writes", "updates"])
+def test_the_interpreter_stops_a_stray_access(access):
+    interpreter = pytest.importorskip("cudnn_jax._runtime.interpreter")
+    around = np.zeros(9, np.float32)
+    arrays = {"x": around[1:8]}
+
+    def touch(first):
+        constants = {"ACCESS": access, "FIRST": first}
+        step = kernels.step("tests.support.toy_kernels:touch", {}, arrays, [1], **constants)
+        interpreter.run(step, arrays)
+
+    for first in (-1, 1):
+        with pytest.raises(Exception, match=f"touch {access} outside its arrays"):
+            touch(first)
+    touch(0)
+    assert around.tolist() == [0, *[access != "reads"] * 7, 0]
+
+
 def test_descriptors_get_their_scratch_memory_and_threads_compile_together():
     with ThreadPoolExecutor() as pool:
         compiled = list(pool.map(lambda block: kernels.compiled(step(block), 90), (16, 32, 64)))

@@ -21,6 +21,7 @@ _cast_impl = interpreter.InterpreterBuilder.cast_impl
 _convert_float = interpreter._convert_float
 _create_dot = interpreter.InterpreterBuilder.create_dot
 _patch_lang_tensor = interpreter._patch_lang_tensor
+_unchecked = interpreter._interpreter
 _scalar_dtype = functools.cache(interpreter._get_np_dtype)
 # It would work out whether each sum overflows, at a third of its time, and then assert nothing.
 _OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
@@ -35,9 +36,40 @@ def run(step: Step, arrays: Mapping[str, np.ndarray]) -> None:
     """Runs the kernel on contiguous arrays, which it writes in place."""
     assert step.kernel is not None
     tensors, constants = kernels.arguments(step)
-    with kernels.lock, _patched(), np.errstate(all="ignore"):
+    memory = _Memory(step.kernel.function, arrays)
+    with kernels.lock, _patched(memory), np.errstate(all="ignore"):
         pointers = {name: _pointer(arrays[name]) for name in tensors}
         _interpreted(kernels.load(step.kernel).fn)[step.kernel.grid](**pointers, **constants)
+
+
+class _Memory:
+    """Stands between a kernel and the host's heap, which a stray access would corrupt."""
+
+    def __init__(self, kernel: str, arrays: Mapping[str, np.ndarray]) -> None:
+        self.kernel = kernel
+        self.spans = [(x.ctypes.data, x.ctypes.data + x.nbytes) for x in arrays.values()]
+
+    def load(self, at: np.ndarray, mask: np.ndarray, other: np.ndarray, dtype: np.dtype) -> Any:
+        self._check("reads", at, mask, dtype)
+        return _unchecked.load(at, mask, other, dtype)
+
+    def store(self, at: np.ndarray, x: np.ndarray, mask: np.ndarray) -> None:
+        self._check("writes", at, mask, x.dtype)
+        _unchecked.store(at, x, mask)
+
+    def atomic_rmw(self, op: Any, at: np.ndarray, x: np.ndarray, mask: Any, order: Any) -> Any:
+        self._check("updates", at, mask, x.dtype)
+        return _unchecked.atomic_rmw(op, at, x, mask, order)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_unchecked, name)
+
+    def _check(self, verb: str, at: np.ndarray, mask: Any, dtype: np.dtype) -> None:
+        reached = np.ravel(at)[np.asarray(mask, bool).ravel()]
+        if reached.size:
+            first, end = int(reached.min()), int(reached.max()) + dtype.itemsize
+            if not any(low <= first and end <= high for low, high in self.spans):
+                raise IndexError(f"{self.kernel} {verb} outside its arrays")
 
 
 def _pointer(x: np.ndarray) -> Any:
@@ -46,13 +78,14 @@ def _pointer(x: np.ndarray) -> Any:
 
 
 @contextlib.contextmanager
-def _patched() -> Iterator[None]:
+def _patched(memory: _Memory) -> Iterator[None]:
     """Also interprets the functions that a kernel calls, such as `tl.sum`."""
 
     def call(function: Any, *arguments: Any, **keywords: Any) -> Any:
         return _interpreted(function.fn).rewrite()(*arguments, **keywords)
 
     with (
+        mock.patch.object(interpreter, "_interpreter", memory),
         mock.patch.object(interpreter, "_convert_float", _convert),
         mock.patch.object(interpreter, "_get_np_dtype", _numpy_dtype),
         mock.patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
