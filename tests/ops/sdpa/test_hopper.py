@@ -61,6 +61,8 @@ CASES = [
     wide_heads(mask="bs", keys=289),
     wide_heads(queries=700, keys=700, window=(200, 0), key_heads=1),
     wide_heads(queries=650, keys=700, window=(70, 130), key_heads=2),
+    wide_heads(queries=700, keys=170, mask="ts"),
+    wide_heads(batch=4, queries=700, keys=170, mask="bts", key_heads=1),
     *map(random_case, range(20)),
 ]
 

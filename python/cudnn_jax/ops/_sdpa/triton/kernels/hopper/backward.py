@@ -22,6 +22,7 @@ from cudnn_jax.ops._softmax_kernels import HIDDEN
 
 # A warpgroup's part of the queries' gradient lies in the order of its threads, as this many lines.
 _LINES, _LINE = gl.constexpr(16), gl.constexpr(256)
+_MANY_QUERIES_PER_KEY = gl.constexpr(4)
 
 
 class _Shared(NamedTuple):
@@ -119,11 +120,17 @@ def _place(job, plan, P: gl.constexpr, T: gl.constexpr, R: gl.constexpr):
 
 @gluon.jit
 def _stop(place, step, T: gl.constexpr, R: gl.constexpr):
-    """A head at a time, so that the next job finds a tile while it is still in the L2 cache."""
+    """In an order in which other jobs find a tile while it is still in the L2 cache."""
     part, steps, route = place[1], place[3], place[4]
-    steps_of_head = steps // T.members
-    member = 0 if T.members == 1 else step // steps_of_head
-    first_query, is_partial = tiles.stop(route, step - member * steps_of_head, R, T)
+    if R.plan is not None and R.streamed.length >= _MANY_QUERIES_PER_KEY * R.held.length:
+        # As over compressed keys, neighbours begin far apart but end together. So go backwards.
+        member, tile = step % T.members, (steps - 1 - step) // T.members
+    else:
+        # Neighbours are a few tiles apart, and stay as few steps apart with a head at a time.
+        steps_of_head = steps // T.members
+        member = 0 if T.members == 1 else step // steps_of_head
+        tile = step - member * steps_of_head
+    first_query, is_partial = tiles.stop(route, tile, R, T)
     return part * T.members + member, first_query, is_partial
 
 
