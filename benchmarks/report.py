@@ -81,9 +81,6 @@ The first row's tuned times include importing Triton, whose version is in the ca
   write, takes a ninth of the time, and cuDNN's two passes around its backward kernel a quarter.
   Our `flex_attention` has neither, and is faster than both. With segment ids our kernels are slower
   than cuDNN's, since they first sort the ids and zero the padding in copies.
-- **`nsa/window*`, forward + backward.** Under a window, our backward kernel for Hopper is slow
-  where 16 query heads share a key head. Smaller groups have not been timed. Such a call is faster
-  with `implementation="cudnn"`.
 - **`norm/instance`, forward + backward.** Here the cotangent does not depend on the output, so XLA
   reads `x` once for the output and for the backward sums. A model cannot do that. With a barrier
   between the passes, ours is the faster.
@@ -119,8 +116,8 @@ ms of back-to-back calls, and the tables give the median. Runs on separate machi
 compare only within a row. "Level" means within {level:.0%}. A row marked "looped" is so short that
 the host's dispatch would limit it, so each candidate is called {repeats} times in one program.
 XLA runs with `--xla_gpu_autotune_level=3`, at which it times its kernels and skips their check.
-`model/resnet` is from its default level, which also checks them. On a GPU of 80 GB, the peer of
-`moe/qwen3` needs a run of its own, with `XLA_PYTHON_CLIENT_MEM_FRACTION=0.93`.
+On a GPU of 80 GB, the peer of `moe/qwen3` needs a run of its own, with
+`XLA_PYTHON_CLIENT_MEM_FRACTION=0.93`.
 
 "Of limit" is the least time that the row's arithmetic or memory traffic allows, over ours. The
 limits are measured at the start of a run; the last gave {flops:.0f} TFLOP/s for a large product,
