@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import threading
 from unittest import mock
 
 import jax
@@ -36,34 +35,21 @@ def configuration(number):
 
 @contextlib.contextmanager
 def accesses_outside():
-    """For each access of an emulated kernel, how many of its addresses are in no buffer."""
-    from triton.runtime.interpreter import InterpreterBuilder
-
+    """For each access of an emulated kernel, whether the interpreter had to stop it."""
     from cudnn_jax._runtime import interpreter
 
-    strays, own, run = [], threading.local(), interpreter.run
+    strays = []
 
-    def noting_buffers(step, arrays):
-        own.buffers = list(map(np.lib.array_utils.byte_bounds, arrays.values()))
-        run(step, arrays)
+    class Watched(interpreter._Memory):
+        def _check(self, *access):
+            try:
+                super()._check(*access)
+            except IndexError:
+                strays.append(True)
+                raise
+            strays.append(False)
 
-    def checked(name, mask_place, place=0):
-        access = getattr(InterpreterBuilder, name)
-
-        def check(builder, *arguments, **options):
-            at = arguments[place].data[arguments[mask_place].data]
-            if hasattr(own, "buffers"):  # An earlier test's kernel may still be running.
-                strays.append((~np.any([(a <= at) & (at < b) for a, b in own.buffers], 0)).sum())
-            return access(builder, *arguments, **options)
-
-        return mock.patch.object(InterpreterBuilder, name, check)
-
-    with (
-        mock.patch.object(interpreter, "run", noting_buffers),
-        checked("create_masked_load", 1),
-        checked("create_masked_store", 2),
-        checked("create_atomic_rmw", 3, place=1),
-    ):
+    with mock.patch.object(interpreter, "_Memory", Watched):
         yield strays
 
 
