@@ -61,6 +61,20 @@ def beside_cudnn(row: Row) -> Row:
     return dataclasses.replace(row, baselines={"cudnn": on_cudnn})
 
 
+def _grouped_window() -> Row:
+    windowed = row(
+        "sdpa/grouped-window",
+        "causal, 8 key heads, window of 4096",
+        (1, 16384, 32, 128),
+        key_heads=8,
+        is_causal=True,
+        local_window_size=(4095, 0),
+        visible=7 / 32,
+    )
+    # The logits of `jax.nn`'s default take 32 GiB.
+    return dataclasses.replace(beside_cudnn(windowed), compiles_alone=True)
+
+
 def _chain() -> Row:
     shape = (1, 128, 4, 64)
 
@@ -102,17 +116,7 @@ def rows() -> list[Row]:
             ),
             baselines={"causal": candidates_with(is_causal=True)[OURS]},
         ),
-        beside_cudnn(
-            row(
-                "sdpa/grouped-window",
-                "causal, 8 key heads, window of 4096",
-                (1, 16384, 32, 128),
-                key_heads=8,
-                is_causal=True,
-                local_window_size=(4095, 0),
-                visible=7 / 32,
-            )
-        ),
+        _grouped_window(),
         row("sdpa/vit", "not causal", (256, 197, 12, 64)),
         row(
             "sdpa/padded",

@@ -73,6 +73,8 @@ class Row:
     measures_memory: bool = False
     cublas_only: bool = False
     """Whether XLA may not use its Triton products, which it would take minutes to time."""
+    compiles_alone: bool = False
+    """Whether XLA needs most of the GPU's memory to time a peer's kernels."""
 
     @property
     def functions(self) -> dict[str, Function]:
@@ -100,7 +102,7 @@ def measure_limits() -> dict[str, float]:
 def compile_ahead(rows: Sequence[Row]) -> None:
     """Many rows at once. A failure is dropped: `measure` tries again, and reports it."""
     with ThreadPoolExecutor(_COMPILERS) as pool:
-        for row in (row for row in rows if row.donates is None):
+        for row in (row for row in rows if row.donates is None and not row.compiles_alone):
             # Our tuning would use the GPU while XLA times its kernels.
             names = row.candidates.keys() - {OURS} if row.is_tuned else row.functions
             for wrap, name in itertools.product(row.wraps, names):

@@ -69,6 +69,13 @@ def test_our_tuning_is_left_until_the_peers_have_compiled():
     assert traced == ["peer"] * 2
 
 
+def test_a_row_that_fills_the_gpu_is_not_compiled_beside_others():
+    traced = []
+    row = toy(jnp.sin, peer=lambda x: traced.append(x) or x)
+    harness.compile_ahead([dataclasses.replace(row, compiles_alone=True)])
+    assert not traced
+
+
 def test_large_constants_are_made_once_and_only_to_be_measured():
     made = []
 
