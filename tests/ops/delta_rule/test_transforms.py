@@ -24,7 +24,9 @@ class TestGatedDeltaNet(TransformSuite):
 
     def arguments(self, inputs, implementation):
         x = jnp.zeros_like(inputs["value"])
-        others = {"query": x + 1, "key": x + 0.25, "gate": x if self.name == KIMI else x[..., 0]}
+        # With one key for all tokens, the gradient of `dt_bias` cancels down to its rounding.
+        query, key = (x + normal(seed, (1, 4, 1, 8), x.dtype) for seed in (5, 6))
+        others = {"query": query, "key": key / 4, "gate": x if self.name == KIMI else x[..., 0]}
         options = {"gate_activation": "softplus", "implementation": implementation}
         return inputs | others | options | {"beta": x[..., 0] + 0.5}
 
