@@ -16,8 +16,11 @@ if "XLA_FLAGS" not in os.environ:
         "--xla_llvm_disable_expensive_passes=true --xla_cpu_multi_thread_eigen=false "
         "--xla_cpu_parallel_codegen_split_count=1"
     )
-    if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack the flag.
+    jaxlib = importlib.metadata.version("jaxlib")
+    if jaxlib.startswith("0.10."):  # Later ones lack the flag.
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    if jaxlib.startswith(("0.11.2", "0.12.0")):  # They would sum some products in bfloat16.
+        os.environ["XLA_FLAGS"] += " --xla_cpu_experimental_ynn_fusion_type="
 
 if library := os.environ.get("CUDNN_JAX_TEST_EXTENSION"):  # In place of the installed one.
     spec = importlib.util.spec_from_file_location("cudnn_jax._runtime._extension", library)

@@ -240,6 +240,14 @@ def test_a_bias_gradient_is_summed_in_float32(implementation):
     assert (jax.vjp(layer, bias)[1](a)[0] == 24 * 64).all()
 
 
+@pytest.mark.parametrize("implementation", ["cudnn", "xla"])
+def test_a_weight_gradient_is_summed_in_float32(implementation):
+    a, b, d_out = (jnp.ones(s, jnp.bfloat16) for s in ((4, 320, 24), (24, 16), (4, 320, 16)))
+    layer = functools.partial(ops.matmul_forward_jax, implementation=implementation)
+    _, d_b = jax.jit(lambda a, b, d_out: jax.vjp(layer, a, b)[1](d_out))(a, b, d_out)
+    assert (d_b == 4 * 320).all()
+
+
 def test_each_pass_is_as_few_launches_as_it_can_be():
     shapes = {"x": (2, 8, 8, 16), "weight": (3, 3, 16, 16), "bias": (2, 16), "skip": (2, 4, 4, 16)}
     case = Case("conv", shapes, RELU | {"strides": 2})
