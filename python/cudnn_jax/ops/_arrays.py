@@ -1,5 +1,8 @@
 """Small operations on arrays that several ops need, in plain JAX."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -26,6 +29,15 @@ def ranks(x: jax.Array) -> jax.Array:
     bits = jax.lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
     top = jnp.iinfo(bits.dtype).max
     return jnp.where(jnp.isnan(x), top, jnp.where(bits < 0, bits ^ top, bits))
+
+
+def searchsorted(ordered: jax.Array, x: jax.Array, **options: Any) -> jax.Array:
+    """`jnp.searchsorted`, which before JAX 0.12 fails in a shard_map that leaves Auto axes."""
+    search: Any = functools.partial(jnp.searchsorted, **options)
+    mesh = jax.typeof(ordered).sharding.mesh
+    if mesh.manual_axes and mesh.auto_axes:
+        search = jax.sharding.explicit_axes(search, axes=mesh.auto_axes, in_sharding=jax.P())
+    return search(ordered, x)
 
 
 def pick(x: jax.Array, index: jax.Array) -> jax.Array:

@@ -113,7 +113,8 @@ def test_a_constant_graph_with_sharded_arrays_on_emulated_devices(axis_type):
                 np.testing.assert_array_equal(jax.jit(run)(jax.device_put(x, jax.P("x"))), expected)
 
 
-def test_vmap_and_shard_map_over_graphs():
+@pytest.mark.parametrize("manual", ["xy", "x"])
+def test_vmap_and_shard_map_over_graphs(manual):
     senders, receivers = np.array([[0, 1, 2], [2, 2, -1]]), np.array([[1, 1, 0], [0, 2, -1]])
     graphs = jax.vmap(lambda *ends: CscGraph.from_edges(*ends, 3))(senders, receivers)
     assert jax.vmap(sums)(graphs).tolist() == [[4, 3, 0], [4, 0, 4]]
@@ -124,8 +125,10 @@ def test_vmap_and_shard_map_over_graphs():
         return jax.lax.psum(sums(CscGraph.from_edges(senders[0], receivers[0], 3), x).sum(), "x")
 
     with emulated_devices() as devices:
-        mesh, specs = jax.sharding.Mesh(devices[:2], "x"), (jax.P(), jax.P("x"), jax.P("x"))
-        mapped = jax.shard_map(loss, mesh=mesh, in_specs=specs, out_specs=jax.P())
+        mesh, specs = make_mesh(devices, (2, 2), AxisType.Auto), (jax.P(), jax.P("x"), jax.P("x"))
+        mapped = jax.shard_map(
+            loss, mesh=mesh, in_specs=specs, out_specs=jax.P(), axis_names=set(manual)
+        )
         assert jax.jit(jax.grad(mapped))(np.array(X), senders, receivers).tolist() == [
             [1],
             [1],

@@ -12,7 +12,7 @@ from cudnn_jax import ops
 from tests.support.attention import Case, assert_matches, cotangents_for, ids_of, ours
 from tests.support.attention_cases import PACKED
 from tests.support.compare import assert_same, wide
-from tests.support.transforms import stack
+from tests.support.transforms import emulated_devices, make_mesh, stack
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -45,6 +45,22 @@ def test_padding_id_of_zero(implementation):
         implementation=implementation,
     )
     assert_same(actual, attend(**inputs, query_segment_ids=ids, implementation="xla"))
+
+
+@pytest.mark.parametrize("implementation", ["cudnn", "triton"])
+def test_partly_manual_mesh(implementation):
+    def run(implementation, inputs, ids):
+        return attend(**inputs, query_segment_ids=ids, implementation=implementation)
+
+    with emulated_devices() as devices:
+        arguments = CASE.inputs(), ids_of(PACKED, 256).astype(np.int16)
+        expected = run("xla", *arguments)
+        with jax.set_mesh(make_mesh(devices, (2, 2), jax.sharding.AxisType.Auto)):
+            local = functools.partial(run, implementation)
+            mapped = jax.shard_map(
+                local, in_specs=jax.P("x"), out_specs=jax.P("x"), axis_names={"x"}
+            )
+            assert_same(jax.jit(mapped)(*jax.device_put(arguments, jax.P("x"))), expected)
 
 
 def test_nested_vmap_with_mapped_ids():

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Request
 from cudnn_jax._runtime import kernels
-from cudnn_jax.ops._arrays import keep
+from cudnn_jax.ops._arrays import keep, searchsorted
 from cudnn_jax.ops._sdpa import blocks, positions, scores
 from cudnn_jax.ops._sdpa.options import Options
 from cudnn_jax.ops._sdpa.positions import POSITION_LIMIT, Side
@@ -167,7 +167,7 @@ def _narrow_segments(arrays: Arrays) -> Arrays:
 
 
 def _below(ids: jax.Array, among: jax.Array, side: str = "left") -> jax.Array:
-    search = functools.partial(jnp.searchsorted, side=side, method="scan_unrolled")
+    search = functools.partial(searchsorted, side=side, method="scan_unrolled")
     return jax.vmap(search)(jnp.sort(among), ids)
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax.ops._arrays import searchsorted
 
 
 class Ends(NamedTuple):
@@ -38,5 +39,5 @@ def grouped(ids: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     """The offsets of the groups, and the stable order that puts ids out of range last."""
     keys = jnp.where((ids >= 0) & (ids < size), ids, size)
     keys, order = jax.lax.sort_key_val(keys, jnp.arange(len(ids), dtype=jnp.int32))
-    offsets = jnp.searchsorted(keys, jnp.arange(size + 1, dtype=jnp.int32))
+    offsets = searchsorted(keys, jnp.arange(size + 1, dtype=jnp.int32))
     return offsets.astype(jnp.int32), order
