@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.config import Settings
+from cudnn_jax._primitive.manual_axes import vary_over, varying
 from cudnn_jax._runtime import kernels
 from cudnn_jax._runtime.step import Step
 
@@ -127,7 +128,12 @@ class Op:
 
         def read_outputs(floats: Arrays) -> Arrays:
             outputs = self.define("forward", inputs | floats, options)
-            return {name: x for name, x in outputs.items() if cotangent(name) in arrays}
+            # An output that is constant, as for an empty input, would refuse a shard's cotangent.
+            return {
+                name: vary_over(x, varying(arrays[cotangent(name)]))
+                for name, x in outputs.items()
+                if cotangent(name) in arrays
+            }
 
         outputs, pull_back = jax.vjp(read_outputs, floats)
         (gradients,) = pull_back({name: arrays[cotangent(name)] for name in outputs})

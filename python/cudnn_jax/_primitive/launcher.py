@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 
 from cudnn_jax._primitive import emulation, ffi
 from cudnn_jax._primitive.declaration import Arrays, Call, Request
-from cudnn_jax._primitive.sharding import vary_together
+from cudnn_jax._primitive.manual_axes import vary_together
 from cudnn_jax._runtime import kernels, native
 from cudnn_jax._runtime.step import Step, Unsupported
 

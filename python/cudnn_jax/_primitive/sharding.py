@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from cudnn_jax._primitive.declaration import Call
 from cudnn_jax._primitive.lanes import Run, define, result_types
 from cudnn_jax._primitive.layout import Layout
+from cudnn_jax._primitive.manual_axes import vary_together, varying
 from cudnn_jax._version import __version__
 
 
@@ -27,28 +29,18 @@ def explicit_sharding(x: Any) -> NamedSharding | None:
     return sharding if sharding.mesh.explicit_axes else None
 
 
-def varying(x: Any) -> frozenset[str]:
-    """The axes of shard_map along which `x` differs from shard to shard."""
-    return jax.typeof(x).manual_axis_type.varying
-
-
-def vary_over(x: Any, axes: frozenset[str]) -> Any:
-    missing = axes - varying(x)
-    return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
-
-
-def vary_together(operands: Sequence[Any]) -> list[Any]:
-    everywhere = frozenset().union(*map(varying, operands))
-    return [vary_over(x, everywhere) for x in operands]
-
-
 def align(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Gives the operands matching types. Its transpose sums the gradients of shared operands."""
-    aligned = vary_together(operands)
+    aligned = list(map(_cut_loose_if_empty, vary_together(operands)))
     if layout := explicit_layout(call, avals := [jax.typeof(x) for x in aligned]):
         layout.warn_of_gathers(avals)
         return list(map(_reshard, aligned, layout.shardings(call.operands)))
     return aligned
+
+
+def _cut_loose_if_empty(x: jax.Array) -> jax.Array:
+    """JAX 0.11.2 crashes on compiling a shard_map that uses an empty argument."""
+    return jnp.zeros_like(x) if 0 in x.shape and varying(x) else x
 
 
 def as_gradient_of(x: jax.Array, gradient: jax.Array, *, is_maximum: bool = False) -> jax.Array:

@@ -9,8 +9,9 @@ from jax.sharding import PartitionSpec
 from cudnn_jax import ops
 from cudnn_jax._primitive import config
 from cudnn_jax._primitive.layout import mesh_axes
+from cudnn_jax._primitive.manual_axes import vary_together
 from cudnn_jax._primitive.precision import wide
-from cudnn_jax._primitive.sharding import explicit_sharding, vary_together
+from cudnn_jax._primitive.sharding import explicit_sharding
 
 
 class Routing(NamedTuple):

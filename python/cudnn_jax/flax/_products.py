@@ -10,7 +10,7 @@ import numpy as np
 
 from cudnn_jax import ops
 from cudnn_jax._primitive import config
-from cudnn_jax._primitive.sharding import varying
+from cudnn_jax._primitive.manual_axes import varying
 from cudnn_jax.flax._hooks import State, activated, has_hook, inherited, needs_flax
 from cudnn_jax.ops._products import quantized
 

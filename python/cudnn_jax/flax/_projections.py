@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive import config
-from cudnn_jax._primitive.sharding import vary_together
+from cudnn_jax._primitive.manual_axes import vary_together
 from cudnn_jax.flax._hooks import has_hook
 
 NAMES = ("query", "key", "value")

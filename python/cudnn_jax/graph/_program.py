@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import Literal, Primitive
 from jax.extend.core.primitives import select_n_p
 
-from cudnn_jax._primitive.sharding import vary_together
+from cudnn_jax._primitive.manual_axes import vary_together
 from cudnn_jax.graph._jaxprs import Closed, simplified
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "checkpoint", "remat2"}

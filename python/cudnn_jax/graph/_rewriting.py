@@ -7,9 +7,10 @@ from typing import Any
 import jax
 from jax.extend.core.primitives import convert_element_type_p
 
-from cudnn_jax._primitive import primitives, sharding
+from cudnn_jax._primitive import primitives
 from cudnn_jax._primitive.config import Settings
 from cudnn_jax._primitive.declaration import Arrays, Call, Request
+from cudnn_jax._primitive.manual_axes import vary_over, vary_together
 from cudnn_jax.graph import _jaxprs, _launch
 from cudnn_jax.graph._anchors import READERS
 from cudnn_jax.graph._jaxprs import Closed
@@ -36,7 +37,7 @@ def fused(definition: Callable[[Arrays, Any], Arrays]) -> Callable[[Arrays, Any,
 
         def launch(piece: Piece, operands: list[Any]) -> Sequence[jax.Array]:
             op = _launch.as_op(piece)
-            named = dict(zip(op.inputs, sharding.vary_together(operands), strict=True))
+            named = dict(zip(op.inputs, vary_together(operands), strict=True))
             results = _launch.launch(named, piece, request)
             return [results[name] for name in op.outputs]
 
@@ -85,7 +86,7 @@ def typed_as(aval: Any, x: jax.Array) -> jax.Array:
     """With the type and sharding that the equations after it were traced with."""
     if aval.weak_type:
         x = convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
-    x = sharding.vary_over(x, aval.manual_axis_type.varying)
+    x = vary_over(x, aval.manual_axis_type.varying)
     if aval.sharding.mesh.explicit_axes and jax.typeof(x).sharding != aval.sharding:
         x = jax.sharding.reshard(x, aval.sharding)
     return x

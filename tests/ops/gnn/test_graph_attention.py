@@ -13,7 +13,7 @@ from tests.support import machine, own_kernels
 from tests.support.compare import assert_same
 from tests.support.graphs import EdgeList, GraphSuite
 from tests.support.own_kernels import assert_matches, with_gradients
-from tests.support.transforms import sampled_suite
+from tests.support.transforms import emulated_devices, sampled_suite
 
 pytestmark = pytest.mark.usefixtures("kernels", "short_chunks")
 FORWARD = {
@@ -175,6 +175,17 @@ def test_graphs_with_no_edge(kind, ends):
     edges = EdgeList(np.array(ends, int), np.array(ends, int), 3, 2)
     run = functools.partial(FORWARD[kind], edges.graph, implementation="triton")
     out, gradients = with_gradients(lambda x: run(**x), make_inputs(kind, edges, 2, 4))
+    assert out.shape == (2, 2, 4) and not any(x.any() for x in (out, *gradients.values()))
+
+
+@pytest.mark.parametrize("implementation", ["triton", "xla"])
+def test_a_graph_with_no_edge_under_shard_map(implementation):
+    edges = EdgeList(np.array([], int), np.array([], int), 3, 2)
+    run = functools.partial(FORWARD["simple"], edges.graph, implementation=implementation)
+    with emulated_devices() as devices:
+        heads, mesh = jax.P(None, "x"), jax.sharding.Mesh(devices[:2], "x")
+        mapped = jax.shard_map(lambda x: run(**x), mesh=mesh, in_specs=heads, out_specs=heads)
+        out, gradients = with_gradients(mapped, make_inputs("simple", edges, 2, 4))
     assert out.shape == (2, 2, 4) and not any(x.any() for x in (out, *gradients.values()))
 
 

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from cudnn_jax._primitive import config
 from cudnn_jax._primitive.declaration import Arrays
-from cudnn_jax._primitive.sharding import vary_together
+from cudnn_jax._primitive.manual_axes import vary_together
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._context_parallel import all_gather, all_to_all, ring
 from cudnn_jax.ops._context_parallel.shards import DIFFERENTIABLE, Context

@@ -11,7 +11,8 @@ from cudnn_jax._primitive import apply
 from cudnn_jax._primitive import precision as precisions
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.declaration import Arrays, Op
-from cudnn_jax._primitive.sharding import explicit_sharding, varying
+from cudnn_jax._primitive.manual_axes import varying
+from cudnn_jax._primitive.sharding import explicit_sharding
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import Bound
 from cudnn_jax.ops._cross_entropy.definition import IGNORED, Options, counted, merge

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Request, cotangent, primal
-from cudnn_jax._primitive.sharding import vary_together
+from cudnn_jax._primitive.manual_axes import vary_together
 from cudnn_jax._runtime import kernels
 from cudnn_jax.ops._cross_entropy import definition
 from cudnn_jax.ops._cross_entropy.definition import EARLY, Options

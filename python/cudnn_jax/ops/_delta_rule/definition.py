@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._primitive.manual_axes import vary_together
 from cudnn_jax._primitive.precision import Frozen, wide_dtype
-from cudnn_jax._primitive.sharding import vary_together
 from cudnn_jax.ops._arrays import pick
 from cudnn_jax.ops._delta_rule.spans import CHUNK, FORGETS, Spans
 

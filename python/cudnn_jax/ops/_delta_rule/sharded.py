@@ -13,8 +13,8 @@ import jax.numpy as jnp
 
 from cudnn_jax._primitive import apply, config
 from cudnn_jax._primitive.declaration import Arrays, cotangent
+from cudnn_jax._primitive.manual_axes import vary_together
 from cudnn_jax._primitive.precision import wide_dtype
-from cudnn_jax._primitive.sharding import vary_together
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import Bound
 from cudnn_jax.ops._delta_rule import definition, op

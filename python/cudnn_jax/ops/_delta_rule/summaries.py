@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
+from cudnn_jax._primitive.manual_axes import vary_together
 from cudnn_jax._primitive.precision import wide_dtype
-from cudnn_jax._primitive.sharding import vary_together
 from cudnn_jax.ops._delta_rule import definition
 from cudnn_jax.ops._delta_rule.definition import Options
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays
-from cudnn_jax._primitive.sharding import varying
+from cudnn_jax._primitive.manual_axes import varying
 
 
 def seeds(key: jax.Array, query: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from cudnn_jax._primitive.declaration import Arrays
-from cudnn_jax._primitive.sharding import vary_together
+from cudnn_jax._primitive.manual_axes import vary_together
 from cudnn_jax.graph._hoisting import hoist
 from cudnn_jax.graph._program import Program
 

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cudnn_jax._primitive.sharding import explicit_sharding, vary_together
+from cudnn_jax._primitive.manual_axes import vary_together
+from cudnn_jax._primitive.sharding import explicit_sharding
 from cudnn_jax.ops import _arguments as check
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 
 from cudnn_jax._primitive.declaration import Arrays
-from cudnn_jax._primitive.sharding import vary_together
+from cudnn_jax._primitive.manual_axes import vary_together
 from cudnn_jax._runtime.kernels import PROCESSORS, blocks
 
 SCORES_AT_ONCE = 2**25

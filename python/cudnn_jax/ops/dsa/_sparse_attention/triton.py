@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from cudnn_jax._primitive.declaration import Arrays, Request
+from cudnn_jax._primitive.manual_axes import vary_together
 from cudnn_jax._primitive.precision import wide
-from cudnn_jax._primitive.sharding import vary_together
 from cudnn_jax._runtime import kernels
 from cudnn_jax._runtime.step import Unsupported
 from cudnn_jax.ops._hardware import has_hopper, require_atomics, require_tensor_cores
