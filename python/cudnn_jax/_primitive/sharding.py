@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from cudnn_jax._primitive.declaration import Call
 from cudnn_jax._primitive.lanes import Run, define, result_types
-from cudnn_jax._primitive.layout import Layout
+from cudnn_jax._primitive.layout import Layout, mesh_axes
 from cudnn_jax._primitive.manual_axes import vary_together, varying
 from cudnn_jax._version import __version__
 
@@ -27,6 +28,13 @@ def explicit_sharding(x: Any) -> NamedSharding | None:
     """For an `out_sharding`, which only an Explicit mesh takes."""
     sharding = jax.typeof(x).sharding
     return sharding if sharding.mesh.explicit_axes else None
+
+
+def shard_size(x: Any, axis: int) -> int:
+    """On an Explicit mesh. JAX's `shard_shape` fails where some of its axes are manual."""
+    sharding = jax.typeof(x).sharding
+    shards = math.prod(sharding.mesh.shape[name] for name in mesh_axes(sharding.spec[axis]))
+    return x.shape[axis] // shards
 
 
 def align(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:

@@ -13,7 +13,7 @@ from tests.support import machine, own_kernels
 from tests.support.compare import wide
 from tests.support.nsa import make_inputs, queries
 from tests.support.sequences import segment_ids
-from tests.support.transforms import emulated_devices
+from tests.support.transforms import emulated_devices, make_mesh
 
 pytestmark = pytest.mark.usefixtures("kernels")
 pick = functools.partial(nsa.top_k_reduction_forward_jax, implementation="triton")
@@ -127,6 +127,18 @@ def test_export_with_a_symbolic_length():
     run = jax.jit(functools.partial(pick, k=5, ratio=2, block_size=2, implementation="xla"))
     exported = jax.export.export(run)(*jax.export.symbolic_args_specs(inputs, shapes))
     np.testing.assert_array_equal(exported.call(*inputs), run(*inputs))
+
+
+@pytest.mark.parametrize("key_heads", [1, 2])
+def test_heads_split_in_a_partly_manual_mesh(key_heads):
+    run = functools.partial(pick, k=3, ratio=1, block_size=1, last_blocks=0)
+    with emulated_devices() as devices:
+        inputs = operands((2, 8, 8, 4, key_heads, 8), ratio=1)
+        expected = run(**inputs)
+        with jax.set_mesh(make_mesh(devices, (2, 2), jax.sharding.AxisType.Explicit)):
+            specs = dict.fromkeys(inputs, jax.P("x", None, "y")) | {"key": jax.P("x")}
+            mapped = jax.shard_map(lambda x: run(**x), out_specs=jax.P("x"), axis_names={"x"})
+            np.testing.assert_array_equal(jax.jit(mapped)(jax.device_put(inputs, specs)), expected)
 
 
 def test_vmap_and_no_gradient():

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from cudnn_jax._primitive.config import Implementation
 from cudnn_jax._primitive.results import result
+from cudnn_jax._primitive.sharding import explicit_sharding, shard_size
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._arrays import largest_magnitude
 from cudnn_jax.ops._bound import Bound, for_backward
@@ -83,8 +84,7 @@ def rmsnorm_rht_amax_backward_jax(
 
 def _over_runs(amax: jax.Array, run: int) -> jax.Array:
     *lead, rows, _ = amax.shape
-    sharding = jax.typeof(amax).sharding
-    if sharding.mesh.explicit_axes and sharding.shard_shape(amax.shape)[-2] % run:
+    if (sharding := explicit_sharding(amax)) and shard_size(amax, -2) % run:
         spec = jax.sharding.PartitionSpec(*sharding.spec[: len(lead)])
         amax = jax.sharding.reshard(amax, sharding.update(spec=spec))
     return largest_magnitude(amax.reshape(*lead, rows // run, run), -1)

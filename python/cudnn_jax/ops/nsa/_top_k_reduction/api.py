@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from cudnn_jax._primitive import precision as precisions
 from cudnn_jax._primitive.config import Implementation
-from cudnn_jax._primitive.sharding import explicit_sharding
+from cudnn_jax._primitive.sharding import explicit_sharding, shard_size
 from cudnn_jax.ops import _arguments as check
 from cudnn_jax.ops._bound import Bound
 from cudnn_jax.ops._sparse import sequences
@@ -116,7 +116,6 @@ def _in_groups(x: jax.Array, key_heads: int) -> jax.Array:
     sharding = explicit_sharding(x)
     if not sharding:
         return x.reshape(shape)
-    shard = sharding.shard_shape(x.shape)
-    kept = sharding.spec[: 2 if shard[2] % shape[3] else 3]
+    kept = sharding.spec[: 2 if shard_size(x, 2) % shape[3] else 3]
     whole = sharding.update(spec=jax.P(*kept))
     return jnp.reshape(jax.sharding.reshard(x, whole), shape, out_sharding=whole)
