@@ -156,7 +156,7 @@ class TestAggregation(GraphSuite):
     shapes, options = (("node_features", (4, 4)),), (("aggr", "max"),)
 
 
-@pytest.mark.thorough
+@pytest.mark.thorough(but=("test_partly_manual_mesh",))
 class TestEdgeTypes(GraphSuite):
     op = _relations.BASIS
     functions = gnn.agg_hg_basis_post_forward_jax, gnn.agg_hg_basis_post_backward_jax

@@ -56,7 +56,7 @@ class TestRmsNorm(NormSuite):
     op = op.whole("rms_norm", 4, (3,))
 
 
-@pytest.mark.thorough
+@pytest.mark.thorough(but=("test_partly_manual_mesh",))
 class TestRotation(NormSuite):
     op = op.whole("rmsnorm_rht_amax", 4, (3,))
     options = {"rows_per_cta": 1}  # noqa: RUF012
