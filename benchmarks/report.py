@@ -81,8 +81,6 @@ The first row's tuned times include importing Triton, whose version is in the ca
   write, takes a ninth of the time, and cuDNN's two passes around its backward kernel a quarter.
   Our `flex_attention` has neither, and is faster than both. With segment ids our kernels are slower
   than cuDNN's, since they first sort the ids and zero the padding in copies.
-- **`sdpa/grouped-window`, forward.** FlashAttention-3 is ahead by a few percent, for a reason that
-  has not been profiled. With the backward pass, ours is the faster.
 - **`norm/instance`, forward + backward.** Here the cotangent does not depend on the output, so XLA
   reads `x` once for the output and for the backward sums. A model cannot do that. With a barrier
   between the passes, ours is the faster.
