@@ -43,11 +43,6 @@ def all_rows() -> list[harness.Row]:
     return [row for family in (*families, *others) for row in family.rows()]
 
 
-def _save(results: dict[str, Any], path: Path | None) -> None:
-    if path:
-        path.write_text(json.dumps(results, indent=1) + "\n")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regular expression for row names")
@@ -85,14 +80,21 @@ def main() -> None:
     records = {
         row.name: [r for r in results["records"] if r["row"] == row.name] for row in every_row
     }
-    _save(results, arguments.json)
+    best_flops = max(each["limits"]["flops"] for each in (results, stored or results))
+
+    def save() -> None:
+        harness.require_full_speed(best_flops)
+        if arguments.json:
+            arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+
+    save()
     harness.compile_ahead(rows)
     for row in rows:
         start = time.perf_counter()
         records[row.name] = harness.measure(row, results["limits"])
         print(f"{row.name}: measured in {time.perf_counter() - start:.0f} s", flush=True)
         results["records"] = [record for each in records.values() for record in each]
-        _save(results, arguments.json)
+        save()
     print(report.tables([record for row in rows for record in records[row.name]]))
 
 

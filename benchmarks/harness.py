@@ -20,6 +20,8 @@ OURS = "cudnn-jax"
 ROUNDS = 15
 SECONDS_PER_TURN = 0.03
 TOLERANCE = 2**-5
+LARGEST_SLOWDOWN = 0.4  # The power limit alone takes less from a large product's rate.
+_PRODUCT_SIZE = 8192
 _NOISE = 16_777_213  # A prime, so that no two rows of an array are the same.
 _COMPILERS = 6  # Each may hold copies of its arrays on the GPU, while XLA times its kernels.
 _UNTUNED = {"xla_gpu_autotune_level": 0}  # For programs that are not timed.
@@ -92,11 +94,27 @@ class Row:
 
 def measure_limits() -> dict[str, float]:
     """What this GPU does at best: a large copy, and a large bfloat16 product."""
-    size = 8192
-    matrix, vector = _random(((size, size), (2**29,)))
-    product, copy = jax.jit(jnp.matmul), jax.jit(jnp.negative)
-    seconds = time_in_turn({"gemm": lambda: product(matrix, matrix), "copy": lambda: copy(vector)})
-    return {"flops": 2 * size**3 / seconds["gemm"], "bytes": 2 * vector.nbytes / seconds["copy"]}
+    vector, copy = normal(1, (2**29,)), jax.jit(jnp.negative)
+    product, flops = _large_product()
+    seconds = time_in_turn({"gemm": product, "copy": lambda: copy(vector)})
+    return {"flops": flops / seconds["gemm"], "bytes": 2 * vector.nbytes / seconds["copy"]}
+
+
+def require_full_speed(best_flops: float) -> None:
+    """A GPU that throttles slows every candidate, so no comparison of them would show it."""
+    product, flops = _large_product()
+    rate = flops / time_in_turn({"gemm": product}, rounds=3)["gemm"]
+    if rate < (1 - LARGEST_SLOWDOWN) * best_flops:
+        raise RuntimeError(
+            f"the GPU has slowed from {best_flops / 1e12:.0f} to {rate / 1e12:.0f} TFLOP/s, "
+            "so the last measurement is not saved"
+        )
+
+
+def _large_product() -> tuple[Callable[[], jax.Array], int]:
+    """The call, and its count of operations."""
+    matrix = normal(0, (_PRODUCT_SIZE, _PRODUCT_SIZE))
+    return functools.partial(jax.jit(jnp.matmul), matrix, matrix), 2 * _PRODUCT_SIZE**3
 
 
 def compile_ahead(rows: Sequence[Row]) -> None:

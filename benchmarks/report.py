@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import chart, host_time, training
-from benchmarks.harness import OURS, ROUNDS, SECONDS_PER_TURN
+from benchmarks.harness import LARGEST_SLOWDOWN, OURS, ROUNDS, SECONDS_PER_TURN
 from benchmarks.planning import NEW_SHAPES
 from cudnn_jax._primitive.tuning import clock
 
@@ -116,6 +116,8 @@ ms of back-to-back calls, and the tables give the median. Runs on separate machi
 compare only within a row. "Level" means within {level:.0%}. A row marked "looped" is so short that
 the host's dispatch would limit it, so each candidate is called {repeats} times in one program.
 XLA runs with `--xla_gpu_autotune_level=3`, at which it times its kernels and skips their check.
+A large product is timed after each row. If it has lost over {slowdown:.0%} of its rate, in this
+run or since the stored one, the GPU is throttling, and the run ends without saving that row.
 On a GPU of 80 GB, the peer of `moe/qwen3` needs a run of its own, with
 `XLA_PYTHON_CLIENT_MEM_FRACTION=0.93`.
 
@@ -328,6 +330,7 @@ def render(results: dict[str, Any]) -> str:
         model_rounds=training.ROUNDS,
         turn=round(SECONDS_PER_TURN * 1000),
         level=LEVEL,
+        slowdown=LARGEST_SLOWDOWN,
         repeats=clock.REPEATS,
         flops=results["limits"]["flops"] / 1e12,
         bytes=results["limits"]["bytes"] / 1e12,

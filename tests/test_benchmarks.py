@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
+from benchmarks import __main__ as command
 from benchmarks import chart, harness, models, report, training
-from benchmarks.__main__ import all_rows
 
 LIMITS = {"flops": 1e12, "bytes": 1e12}
 
@@ -97,9 +97,37 @@ def test_each_time_belongs_to_its_candidate():
     assert seconds["fast"] < 0.02 <= seconds["slow"]
 
 
+@pytest.mark.parametrize(
+    ("limit", "rates", "saved"),
+    [(10, [10, 8, 3], ["old", "first"]), (3, [3], ["old"])],
+    ids=["during the run", "before the run"],
+)
+def test_nothing_is_saved_from_a_gpu_that_has_slowed(monkeypatch, tmp_path, limit, rates, saved):
+    rows = [dataclasses.replace(toy(jnp.sin), name=name) for name in ("old", "first", "second")]
+    stored = {"platform": "toy", "jax": jax.__version__, "limits": {"flops": 10}}
+    path, rates = tmp_path / "results.json", iter(rates)
+    path.write_text(json.dumps(stored | {"records": [{"row": "old"}]}))
+    monkeypatch.setenv("XLA_FLAGS", "")
+    monkeypatch.setattr("sys.argv", ["benchmarks", "first|second", "--json", str(path)])
+    monkeypatch.setattr(command, "all_rows", lambda: rows)
+    monkeypatch.setattr(command.shutil, "which", lambda name: name)
+    monkeypatch.setattr(command.ffi, "planning_device", lambda: 0)
+    monkeypatch.setattr(command.native, "platform", lambda _: "toy")
+    monkeypatch.setattr(harness, "compile_ahead", lambda _: None)
+    monkeypatch.setattr(harness, "measure", lambda row, _: [{"row": row.name}])
+    monkeypatch.setattr(harness, "measure_limits", lambda: {"flops": limit})
+    monkeypatch.setattr(harness, "_large_product", lambda: (None, next(rates)))
+    monkeypatch.setattr(harness, "time_in_turn", lambda calls, rounds: dict.fromkeys(calls, 1))
+    with pytest.raises(RuntimeError, match="the GPU has slowed"):
+        command.main()
+    results = json.loads(path.read_text())
+    assert [record["row"] for record in results["records"]] == saved
+    assert results["limits"] == stored["limits"]
+
+
 def test_page_shows_the_committed_results_of_every_row():
     results = json.loads(report.RESULTS.read_text())
-    measured = {row.name for row in all_rows()}
+    measured = {row.name for row in command.all_rows()}
     assert {record["row"] for record in results["records"]} == measured
     assert all(f"| {name} " in report.PAGE.read_text() for name in measured)
     assert report.PAGE.read_text() == report.render(results), "run python -m benchmarks.report"
