@@ -89,9 +89,8 @@ The first row's tuned times include importing Triton, whose version is in the ca
 - **`grouped/qwen3-skewed`, against a dense product.** Padding each of its many small groups to 128
   rows adds 12% to the tiles. No grouped peer is faster.
 - **`loss/tokens`, forward + backward.** It computes the logits twice, which makes four products
-  for XLA's three.
-- **`loss/mean`, forward + backward.** It has three. Each run of tokens adds to the weight's
-  gradient in float32, which the tensor cores wait for. Optax's form is slower than ours.
+  for XLA's three. `loss/mean` has three, and is no more than level: each run of tokens adds to the
+  weight's gradient in float32, which the tensor cores wait for.
 
 FP8 gains little over a whole step. Its rounding takes a tenth of Llama's kernel time, and
 with the scales it doubles the launches. Attention, the head and the optimizer do not change.
