@@ -84,6 +84,8 @@ The first row's tuned times include importing Triton, whose version is in the ca
 - **`norm/instance`, forward + backward.** Here the cotangent does not depend on the output, so XLA
   reads `x` once for the output and for the backward sums. A model cannot do that. With a barrier
   between the passes, ours is the faster.
+- **`resnet50/16`.** The tuner chose cuDNN for the forward pass, though XLA is faster. The call is
+  shorter than its dispatch, where [a choice can be wrong](tuning.md).
 - **`model/resnet` with the import alone.** XLA cannot fuse the ReLU and the skip into our batch
   norm. Given them as arguments, it is faster than stock Flax.
 - **`grouped/qwen3-skewed`, against a dense product.** Padding each of its many small groups to 128
