@@ -183,7 +183,7 @@ def _bytes(call: Any) -> int:
 
 def _is_short(calls: Mapping[str, Callable[[], Any]]) -> bool:
     seconds = clock.time_in_turn(calls, rounds=3, seconds_per_turn=0.003)
-    return any(seconds[name] < clock.shortest_timeable(call) for name, call in calls.items())
+    return bool(clock.to_repeat(calls, seconds))
 
 
 def time_in_turn(

@@ -12,6 +12,8 @@ Name = TypeVar("Name")
 
 REPEATS = 32
 _CLEAR_OF_THE_HOST = 1.5  # Nearer to the time of its dispatch, a call's time says little.
+_SHORT_SECONDS = 150e-6  # A host's speed varies, so below this a fast dispatch proves nothing.
+_OUT_OF_REACH = 3  # So many times slower, a call has lost, and its loop would take long.
 
 
 def time_in_turn(
@@ -39,15 +41,29 @@ def time_in_turn(
     return {name: statistics.median(each) for name, each in samples.items()}
 
 
-def shortest_timeable(call: Callable[[], Any]) -> float:
-    """Seconds. Below this the host limits such a call, and only `repeated` shows the GPU's time."""
+def to_repeat(calls: Mapping[Name, Callable[[], Any]], seconds: Mapping[Name, float]) -> list[Name]:
+    """The calls that only `repeated` can rank, since the host may have limited their `seconds`.
+
+    It is all that could win or none, so that no time in a loop competes with one outside.
+    """
+
+    def is_short(name: Name) -> bool:
+        return seconds[name] < max(_SHORT_SECONDS, _CLEAR_OF_THE_HOST * _dispatch(calls[name]))
+
+    reach = _OUT_OF_REACH * max(min(seconds.values()), _SHORT_SECONDS)
+    contenders = [name for name in calls if seconds[name] < reach]
+    return contenders if any(map(is_short, contenders)) else []
+
+
+def _dispatch(call: Callable[[], Any]) -> float:
+    """The host's seconds for a call."""
     samples = []
     for _ in range(9):
         start = time.perf_counter()
         result = call()
         samples.append(time.perf_counter() - start)
     jax.block_until_ready(result)
-    return _CLEAR_OF_THE_HOST * statistics.median(samples)
+    return statistics.median(samples)
 
 
 def repeated(function: Callable[..., Any]) -> Callable[..., Any]:

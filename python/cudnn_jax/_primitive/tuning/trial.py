@@ -204,11 +204,11 @@ class _Trial(Launcher):
         """Seconds on the GPU."""
         calls = {name: functools.partial(c.program, *operands) for name, c in candidates.items()}
         seconds = clock.time_in_turn(calls, **effort)
-        limit = clock.shortest_timeable(calls[min(seconds, key=seconds.__getitem__)])
+        if len(candidates) == 1:
+            return seconds
         loops = {
-            name: self.submit(_compile, clock.repeated(candidate.function), *operands)
-            for name, candidate in candidates.items()
-            if seconds[name] < limit and len(candidates) > 1
+            name: self.submit(_compile, clock.repeated(candidates[name].function), *operands)
+            for name in clock.to_repeat(calls, seconds)
         }
         calls = {name: functools.partial(loop.result(), *operands) for name, loop in loops.items()}
         looped = clock.time_in_turn(calls, **effort)
