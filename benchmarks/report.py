@@ -84,8 +84,6 @@ The first row's tuned times include importing Triton, whose version is in the ca
 - **`norm/instance`, forward + backward.** Here the cotangent does not depend on the output, so XLA
   reads `x` once for the output and for the backward sums. A model cannot do that. With a barrier
   between the passes, ours is the faster.
-- **`resnet50/16`.** The tuner chose cuDNN for the forward pass, though XLA is faster. The call is
-  shorter than its dispatch, where [a choice can be wrong](tuning.md).
 - **`model/resnet` with the import alone.** XLA cannot fuse the ReLU and the skip into our batch
   norm. Given them as arguments, it is faster than stock Flax.
 - **`grouped/qwen3-skewed`, against a dense product.** Padding each of its many small groups to 128
@@ -115,8 +113,9 @@ agree with the first peer that runs; a peer that does not is marked, and is not 
 candidates then take {rounds} turns each, in shuffled order, in one process. A turn is about {turn}
 ms of back-to-back calls, and the tables give the median. Runs on separate machines differ, so
 compare only within a row. "Level" means within {level:.0%}. A row marked "looped" is so short that
-the host's dispatch would limit it, so each candidate is called {repeats} times in one program.
+the host's dispatch could limit it, so each candidate is called {repeats} times in one program.
 XLA runs with `--xla_gpu_autotune_level=3`, at which it times its kernels and skips their check.
+Rows compile side by side, which can disturb that timing, so run a row alone if its peer looks slow.
 A large product is timed after each row. If it has lost over {slowdown:.0%} of its rate, in this
 run or since the stored one, the GPU is throttling, and the run ends without saving that row.
 On a GPU of 80 GB, the peer of `moe/qwen3` needs a run of its own, with
